@@ -1,0 +1,19 @@
+"""Train and run abstractive summarizers, Russian first, in JAX and Flax."""
+
+from typing import TYPE_CHECKING, Any
+
+from t5x_ru.errors import TruncationWarning, UserError
+
+if TYPE_CHECKING:
+    from t5x_ru.summarizer import Summarizer
+
+__all__ = ["Summarizer", "TruncationWarning", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    # JAX takes a second to import, which `--help` and the text tools should not pay.
+    if name == "Summarizer":
+        from t5x_ru.summarizer import Summarizer
+
+        return Summarizer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

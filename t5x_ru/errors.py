@@ -1,0 +1,54 @@
+"""Mistakes that the user can mend, as distinct from faults of ours."""
+
+import difflib
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+class UserError(ValueError):
+    """Names a cause and a remedy in one line. The command line prints it and exits with status 2."""
+
+
+class TruncationWarning(UserWarning):
+    """`count` of `total` inputs were longer than `limit` tokens, and lost their ends."""
+
+    def __init__(self, count: int, total: int, limit: int) -> None:
+        super().__init__(count, total, limit)
+        self.count, self.total, self.limit = count, total, limit
+
+    def __str__(self) -> str:
+        return f"{self.count} of {self.total} inputs were truncated to {self.limit} tokens (max_input_tokens)."
+
+
+# By default Python would show the same counts only once. The user's own filters still come first.
+warnings.filterwarnings("always", category=TruncationWarning, append=True)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or all of them."""
+    by_case = {str(choice).casefold(): str(choice) for choice in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_case, n=1, cutoff=0.7)
+    if nearest:
+        return f"did you mean {by_case[nearest[0]]}?"
+    return f"choose from {', '.join(sorted(by_case.values()))}."
+
+
+def require_choice(name: str, value: Any, known: Iterable[str]) -> None:
+    known = list(known)
+    if value not in known:
+        raise UserError(f"{name} cannot be {value!r}; {suggest(value, known)}")
+
+
+def require_integer(name: str, value: Any, minimum: int = 1) -> None:
+    if type(value) is not int or value < minimum:
+        raise UserError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
+
+
+def require_number(name: str, value: Any, minimum: float = 0, below: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise UserError(f"{name} must be a number, not {value!r}.")
+    if not minimum <= value < below:
+        upper = f" and below {below}" if below < math.inf else ""
+        raise UserError(f"{name} must be at least {minimum}{upper}, not {value!r}.")

@@ -1,0 +1,78 @@
+"""The protocol behind the published scores on the Gazeta data set.
+
+Its ROUGE is that of `rouge==0.3.2`, which differs from the standard one: punctuation counts as
+words, n-grams are sets, every full stop ends a sentence, and ROUGE-L weighs with beta = P/R.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import razdel
+from nltk.translate.bleu_score import corpus_bleu
+from nltk.translate.chrf_score import corpus_chrf
+
+Sentences = list[list[str]]
+
+
+def prepare(text: str) -> str:
+    return " ".join(token.text for token in razdel.tokenize(text)).lower()
+
+
+def gazeta_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Scores from 0 to 100. An empty prediction scores 0, where the original script skips it."""
+    predictions, references = [prepare(p) for p in predictions], [prepare(r) for r in references]
+    pairs = [(_sentences(p), _sentences(r)) for p, r in zip(predictions, references, strict=True)]
+    with warnings.catch_warnings(action="ignore"):  # NLTK warns when BLEU is 0
+        bleu = corpus_bleu([[r.split()] for r in references], [p.split() for p in predictions])
+    return {
+        "gazeta_rouge1": 100 * sum(_rouge_n(*pair, n=1) for pair in pairs) / len(pairs),
+        "gazeta_rouge2": 100 * sum(_rouge_n(*pair, n=2) for pair in pairs) / len(pairs),
+        "gazeta_rougeL": 100 * sum(_rouge_l(*pair) for pair in pairs) / len(pairs),
+        "gazeta_bleu": 100 * float(bleu),
+        "gazeta_chrf": 100 * corpus_chrf(references, predictions, beta=1.0),
+    }
+
+
+def _sentences(text: str) -> Sentences:
+    # The gap between two full stops counts as a sentence of one empty word.
+    return [part.split() or [""] for part in text.split(".") if part]
+
+
+def _ngrams(sentences: Sentences, n: int) -> set[tuple[str, ...]]:
+    words = [word for sentence in sentences for word in sentence]
+    return {tuple(words[start : start + n]) for start in range(len(words) - n + 1)}
+
+
+def _rouge_n(prediction: Sentences, reference: Sentences, n: int) -> float:
+    ours, theirs = _ngrams(prediction, n), _ngrams(reference, n)
+    shared = len(ours & theirs)
+    return 2 * shared / (len(ours) + len(theirs)) if shared else 0.0
+
+
+def _rouge_l(prediction: Sentences, reference: Sentences) -> float:
+    shared = len({word for r in reference for p in prediction for word in _common_subsequence(r, p)})
+    if not shared:
+        return 0.0
+    precision, recall = shared / len(_ngrams(prediction, 1)), shared / len(_ngrams(reference, 1))
+    beta_squared = (precision / recall) ** 2
+    return (1 + beta_squared) * precision * recall / (recall + beta_squared * precision)
+
+
+def _common_subsequence(reference: list[str], prediction: list[str]) -> list[str]:
+    """The words of a longest common subsequence. Which of several is taken affects the score."""
+    longest = [[0] * (len(prediction) + 1)]
+    for word in reference:
+        above, row = longest[-1], [0]
+        for j, other in enumerate(prediction):
+            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
+        longest.append(row)
+    words, i, j = [], len(reference), len(prediction)
+    while i and j:
+        if reference[i - 1] == prediction[j - 1]:
+            words.append(reference[i - 1])
+            i, j = i - 1, j - 1
+        elif longest[i - 1][j] > longest[i][j - 1]:
+            i -= 1
+        else:
+            j -= 1
+    return words

@@ -1,0 +1,78 @@
+"""Files and folders that appear whole or not at all, and where we keep our own."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from t5x_ru.errors import UserError
+
+
+def cache_home() -> Path:
+    """Holds token caches and compiled programs. Everything in it can be made again."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("T5X_RU_CACHE") or shared / "t5x_ru")
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether a folder can be put at `path` without displacing anything."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+@contextlib.contextmanager
+def staged_folder(destination: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `destination` only if the block succeeds."""
+    destination = destination.resolve()
+    staging, displaced = _sibling(destination), _sibling(destination)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        if destination.exists():
+            destination.rename(displaced)
+        staging.rename(destination)
+        shutil.rmtree(displaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = _sibling(path)
+    try:
+        staging.write_bytes(content.encode() if isinstance(content, str) else content)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore it from a good copy.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object; restore it from a good copy.")
+    return value
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Reads one of our own manifests, refusing a format that this release does not know."""
+    manifest = read_json(path)
+    found = manifest.get("format_version")
+    if found is None:
+        raise UserError(f"{path} has no format_version, so t5x_ru did not write it; check the path.")
+    if found != version:
+        raise UserError(f"{path} has format version {found}, and this release reads {version}; upgrade t5x_ru.")
+    return manifest
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -1,0 +1,1 @@
+"""Vocabularies, sentences and users' files. Nothing here imports JAX."""

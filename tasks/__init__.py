@@ -1,0 +1,1 @@
+"""seqio tasks. Importing a module of this package imports TensorFlow."""
