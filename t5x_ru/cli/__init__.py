@@ -1,0 +1,1 @@
+"""A module a command: parsing and printing only."""

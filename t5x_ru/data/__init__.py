@@ -1,0 +1,1 @@
+"""From a token cache to global batches."""

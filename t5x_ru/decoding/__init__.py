@@ -1,0 +1,1 @@
+"""Compiled search loops that know no architecture."""

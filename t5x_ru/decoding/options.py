@@ -1,0 +1,129 @@
+"""Decoding options, with the names and meanings of transformers' `GenerationConfig`. No JAX here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from t5x_ru.errors import UserError, require_choice, require_integer, require_number, suggest
+
+MAX_STEPS = 8192
+MAX_BEAMS = 1024
+_DEFAULT_STEPS = 20
+
+# Settings of transformers that change its output and that we lack, with the values that do nothing.
+_UNIMPLEMENTED: dict[str, Any] = {
+    **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups"], 1),
+    **dict.fromkeys(["encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "diversity_penalty"], 0),
+    **dict.fromkeys(["min_p", "top_h", "penalty_alpha", "renormalize_logits", "token_healing", "max_time"], 0),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"], ()),
+    **dict.fromkeys(["force_words_ids", "constraints", "exponential_decay_length_penalty", "dola_layers"], ()),
+    "watermarking_config": (),
+}
+
+
+def _option(default: Any, description: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": description})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    num_beams: int = _option(1, "beams of the search; 1 is greedy")
+    max_new_tokens: int | None = _option(None, "most tokens to write, the end token counted")
+    min_new_tokens: int | None = _option(None, "fewest tokens to write before the end token")
+    max_length: int | None = _option(None, "max_new_tokens plus 1 for the start token; that option comes first")
+    min_length: int = _option(0, "min_new_tokens plus 1 for the start token; that option comes first")
+    length_penalty: float = _option(1.0, "power of the length that divides a score; more favours longer")
+    length_normalization: str = _option("transformers", "'t5x' takes (5 + length) / 6 for the length")
+    early_stopping: bool | str = _option(False, "when beam search stops: true, false or never")
+    no_repeat_ngram_size: int = _option(0, "never repeat a run of this many tokens")
+    repetition_penalty: float = _option(1.0, "above 1, discourages tokens already written")
+    bad_words_ids: tuple[tuple[int, ...], ...] = _option((), "runs of ids never to write, as [[5], [7, 8]]")
+    do_sample: bool = _option(False, "draw tokens at random")
+    temperature: float = _option(1.0, "divides the logits when sampling")
+    top_k: int = _option(50, "sample among this many likeliest tokens; 0 for all")
+    top_p: float = _option(1.0, "sample among the likeliest tokens that make up this probability")
+    num_return_sequences: int = _option(1, "candidates for each document")
+    forced_bos_token_id: int | None = _option(None, "id that is written first")
+    forced_eos_token_id: int | None = _option(None, "id that is written last when the length runs out")
+    decoder_start_token_id: int = _option(0, "id that the decoder starts from")
+    eos_token_id: tuple[int, ...] = _option((1,), "id, or list of ids, that ends a summary")
+
+    def __post_init__(self) -> None:
+        least = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": 2}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is int or (field.type == int | None and value is not None):
+                require_integer(field.name, value, least.get(field.name, 0))
+        require_number("length_penalty", self.length_penalty, -10, 10)
+        require_number("repetition_penalty", self.repetition_penalty, 1e-6)
+        require_choice("length_normalization", self.length_normalization, ["transformers", "t5x"])
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise UserError(f"early_stopping must be true, false or 'never', not {self.early_stopping!r}.")
+        if not isinstance(self.do_sample, bool):
+            raise UserError(f"do_sample must be true or false, not {self.do_sample!r}.")
+        require_number("temperature", self.temperature, 1e-6 if self.do_sample else 0)
+        require_number("top_p", self.top_p)
+        if self.top_p > 1:
+            raise UserError(f"top_p is a probability, so at most 1, not {self.top_p}.")
+        if self.num_return_sequences > self.num_beams and not (self.do_sample and self.num_beams == 1):
+            raise UserError(f"{self.num_return_sequences} candidates need as many beams; raise num_beams.")
+        if self.steps > MAX_STEPS or self.width > MAX_BEAMS:
+            raise UserError(f"The limits are {MAX_STEPS} new tokens and {MAX_BEAMS} beams; ask for fewer.")
+
+    @property
+    def steps(self) -> int:
+        """The most tokens to write."""
+        return self.max_new_tokens or (self.max_length - 1 if self.max_length else _DEFAULT_STEPS)
+
+    @property
+    def min_steps(self) -> int:
+        return self.min_length - 1 if self.min_new_tokens is None else self.min_new_tokens
+
+    @property
+    def width(self) -> int:
+        """The sequences that grow side by side for each document."""
+        return max(self.num_beams, self.num_return_sequences)
+
+    def length_divisor(self, length: Any) -> Any:
+        """What the log-probability of a sequence of `length` tokens is divided by to give its score."""
+        return ((5 + length) / 6 if self.length_normalization == "t5x" else length) ** self.length_penalty
+
+
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(DecodingOptions))
+
+
+def resolve_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_size: int) -> DecodingOptions:
+    """The caller's options over a model's own. As in transformers, None switches a model's setting off."""
+    for name in given:
+        if name in _UNIMPLEMENTED:
+            raise UserError(f"The decoding option {name} is not implemented; leave it out.")
+        if name not in OPTION_NAMES:
+            raise UserError(f"There is no decoding option {name!r}; {suggest(name, OPTION_NAMES)}")
+    values = {name: value for name, value in {**defaults, **given}.items() if value is not None}
+    values = {name: defaults[name] for name in ("decoder_start_token_id", "eos_token_id")} | values
+
+    def token_ids(name: str, ids: Any) -> tuple[int, ...]:
+        if not isinstance(ids, list | tuple) or not ids:
+            raise UserError(f"{name} needs a list of token ids where it has {ids!r}.")
+        if strays := [token for token in ids if type(token) is not int or not 0 <= token < vocab_size]:
+            raise UserError(f"{name} holds {strays[0]!r}; this model's token ids run from 0 to {vocab_size - 1}.")
+        return tuple(ids)
+
+    for name in {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"} & values.keys():
+        token_ids(name, [values[name]])
+    ends, words = values["eos_token_id"], values.get("bad_words_ids", ())
+    values["eos_token_id"] = token_ids("eos_token_id", [ends] if isinstance(ends, int) else ends)
+    words = words if isinstance(words, list | tuple) else [words]
+    values["bad_words_ids"] = tuple(token_ids("bad_words_ids", word) for word in words)
+    return DecodingOptions(**values)
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Sorts a model's stored settings into the options that we follow and those that we would miss."""
+    followed = {name: value for name, value in settings.items() if name in OPTION_NAMES and value is not None}
+    missed = {
+        name: value
+        for name, value in settings.items()
+        if name in _UNIMPLEMENTED and value not in (None, [], _UNIMPLEMENTED[name])
+    }
+    return followed, missed

@@ -1,0 +1,94 @@
+"""What a model is, and, apart from that, how it is run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from t5x_ru.errors import UserError, require_choice, require_integer, require_number
+
+ROW_MULTIPLE = 128  # embeddings are padded to it, so that they divide over any tensor axis
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The shape of a Transformer, whatever its vocabulary. The files in gin/models set these fields."""
+
+    embed_dim: int
+    mlp_dim: int
+    num_heads: int
+    head_dim: int
+    encoder_layers: int
+    decoder_layers: int
+    activation: str = "relu"
+    gated: bool = False
+    tie_embeddings: bool = True
+    scale_output: bool = True  # by embed_dim^-0.5 before the head, as T5 v1.0 does
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    norm_epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(Architecture):
+            value = getattr(self, field.name)
+            if field.type is int:
+                require_integer(field.name, value)
+            elif field.type is bool and not isinstance(value, bool):
+                raise UserError(f"{field.name} must be True or False, not {value!r}.")
+        require_choice("activation", self.activation, ACTIVATIONS)
+        require_number("norm_epsilon", self.norm_epsilon)
+        require_integer("relative_buckets", self.relative_buckets, 4)
+        require_integer("relative_max_distance", self.relative_max_distance, self.relative_buckets // 2 + 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Architecture):
+    """An architecture fitted to a vocabulary."""
+
+    vocab_size: int
+    start_id: int  # the decoder's first input
+    end_id: int
+    pad_id: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("vocab_size", self.vocab_size)
+        for name in ("start_id", "end_id", "pad_id"):
+            require_integer(name, getattr(self, name), 0)
+            require_number(name, getattr(self, name), below=self.vocab_size)
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.vocab_size // ROW_MULTIPLE) * ROW_MULTIPLE
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """What a mesh must divide to split each logical axis. Heads are split whole."""
+        sizes = (self.embed_dim, self.num_heads, self.mlp_dim, self.padded_vocab_size)
+        return dict(zip(("embed", "heads", "mlp", "vocab"), sizes, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """Choices of speed and precision. None of them shows in a checkpoint."""
+
+    dtype: str = "float32"
+    attention: str = "xla"
+    unroll_layers: bool = False
+    encode_rows_singly: bool = False
+
+    @classmethod
+    def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None, **choices: Any) -> "Compute":
+        """What suits the hardware: bfloat16 on accelerators, and work that stays in cache on a CPU."""
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        dtype = dtype or ("float32" if on_cpu else "bfloat16")
+        require_choice("dtype", dtype, ["float32", "bfloat16"])
+        return cls(dtype, encode_rows_singly=on_cpu and mesh.size == 1, **choices)

@@ -1,0 +1,24 @@
+"""Opens any MODEL argument: a run folder, one of its checkpoints, a Hugging Face folder or a hub name."""
+
+from pathlib import Path
+
+from t5x_ru.errors import UserError
+from t5x_ru.hub.download import download
+from t5x_ru.hub.loading import CONFIG_FILE, open_hub_folder
+from t5x_ru.saved_model import SavedModel
+from t5x_ru.training.run_folder import RunFolder
+
+
+def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
+    """Reads the configuration and the vocabulary. No code from the model is ever run."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return open_hub_folder(download(str(model), revision), str(model))
+    if revision is not None:
+        raise UserError(f"{model} is a local path, and only a hub name takes a revision; leave it out.")
+    if found := RunFolder.around(path):
+        run, step = found
+        return run.saved_model(step)
+    if (path / CONFIG_FILE).is_file():
+        return open_hub_folder(path, str(model))
+    raise UserError(f"{model} is not a model; give a run folder, a folder with {CONFIG_FILE}, or a hub name.")

@@ -1,0 +1,75 @@
+"""The device mesh, and the one table from logical axes to its axes."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from t5x_ru.errors import UserError, require_choice
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MESH = {"data": -1, "fsdp": 1, "tensor": 1}
+MESH_AXES: dict[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+
+def make_mesh(shape: Mapping[str, int] = DEFAULT_MESH, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Lays the devices out as `shape` says. One axis may be -1, to take those that are left."""
+    devices = devices or jax.devices()
+    if not isinstance(shape, Mapping):
+        raise UserError(f"MESH must be a dictionary like {DEFAULT_MESH}, not {shape!r}.")
+    for axis, size in shape.items():
+        require_choice("An axis of MESH", axis, DEFAULT_MESH)
+        if type(size) is not int or not (size > 0 or size == -1):
+            raise UserError(f"MESH gives {axis} the size {size!r}; give a positive whole number, or -1.")
+    sizes = {"data": 1 if -1 in shape.values() else -1, "fsdp": 1, "tensor": 1} | dict(shape)
+    if list(sizes.values()).count(-1) > 1:
+        raise UserError(f"Only one axis of MESH may be -1, and {dict(shape)} has more.")
+    left = len(devices) // abs(math.prod(sizes.values()))
+    grid = [left if size == -1 else size for size in sizes.values()]
+    if math.prod(grid) != len(devices):
+        raise UserError(f"MESH {dict(shape)} does not fit {len(devices)} device(s); its product must equal that.")
+    return Mesh(mesh_utils.create_device_mesh(grid, devices), tuple(sizes), axis_types=(AxisType.Auto,) * 3)
+
+
+def host_mesh() -> Mesh:
+    """One CPU, for work on weights that an accelerator might not hold."""
+    return make_mesh(devices=jax.local_devices(backend="cpu")[:1])
+
+
+def shard_count(mesh: Mesh, axis: str) -> int:
+    return math.prod(mesh.shape[name] for name in MESH_AXES[axis])
+
+
+def divisible_axes(mesh: Mesh, sizes: Mapping[str, int]) -> set[str]:
+    """The logical axes that the mesh can split. The others are replicated, with a notice."""
+    uneven = {axis for axis, size in sizes.items() if size % shard_count(mesh, axis)}
+    for axis in sorted(uneven):
+        message = "The model's %s axis (%d) does not divide over %d devices, so each holds all of it."
+        log.warning(message, axis, sizes[axis], shard_count(mesh, axis))
+    return sizes.keys() - uneven
+
+
+def sharding_of(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    """The placement of an array whose leading axes have these logical names. None is replicated."""
+    return NamedSharding(mesh, _spec(axes))
+
+
+def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
+    """Pins the placement of an intermediate value, if a mesh of several devices is in force."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, _spec(axes))
+
+
+def _spec(axes: Sequence[str | None]) -> PartitionSpec:
+    return PartitionSpec(*(MESH_AXES[axis] if axis else None for axis in axes))

@@ -1,0 +1,152 @@
+"""The Python interface: texts in, summaries out."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from t5x_ru.data.batch import truncate
+from t5x_ru.decoding.options import DecodingOptions, resolve_options
+from t5x_ru.errors import TruncationWarning, UserError, require_integer, require_number
+from t5x_ru.inference import Runner, cache_compiled_programs
+from t5x_ru.models.config import Compute
+from t5x_ru.models.parameters import parameter_shapes
+from t5x_ru.opening import open_model
+from t5x_ru.saved_model import SavedModel
+from t5x_ru.sharding import DEFAULT_MESH, make_mesh
+from t5x_ru.text.reading import clean_text
+
+
+class Candidate(NamedTuple):
+    text: str
+    score: float  # log-probability over the length penalty
+    finished: bool  # False if the length limit cut it short
+
+
+class Summarizer:
+    """A model with its vocabulary and decoding defaults.
+
+    >>> model = Summarizer.load("google-t5/t5-small")
+    >>> model.summarize(["A long article ..."], prefix="summarize: ", num_beams=4, max_new_tokens=64)
+    """
+
+    def __init__(self, saved: SavedModel, dtype: str | None = None, mesh: dict[str, int] = DEFAULT_MESH) -> None:
+        cache_compiled_programs()
+        devices = make_mesh(mesh)
+        compute = Compute.for_mesh(devices, dtype)
+        self.saved = saved
+        parameters = saved.read_parameters(parameter_shapes(saved.config, devices))
+        self._runner = Runner(saved.config, parameters, devices, compute)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        *,
+        revision: str | None = None,
+        dtype: str | None = None,
+        mesh: dict[str, int] = DEFAULT_MESH,
+    ) -> "Summarizer":
+        """Opens a run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+
+        `dtype` is "float32" or "bfloat16": by default the first on a CPU, the second on an accelerator.
+        """
+        return cls(open_model(model, revision), dtype, mesh)
+
+    def summarize(self, texts: Iterable[str], **options: Any) -> list[str]:
+        """One summary for each text, in order. Takes the options of `candidates`."""
+        if options.get("num_return_sequences") not in (None, 1):
+            raise UserError("summarize gives one summary a text; call candidates for several.")
+        found = self.candidates(texts, **(options | {"num_return_sequences": 1}))
+        return [candidates[0].text if candidates else "" for candidates in found]
+
+    def candidates(
+        self,
+        texts: Iterable[str],
+        *,
+        prefix: str | None = None,
+        max_input_tokens: int | None = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+        progress: Callable[[int], object] = int,
+        **options: Any,
+    ) -> list[list[Candidate]]:
+        """`num_return_sequences` summaries for each text, best first. A blank text gets none.
+
+        `options` are the fields of `DecodingOptions`. They, `prefix` and `max_input_tokens` default to
+        the model's own. A `TruncationWarning` says how many texts were cut. `progress` is called with
+        the number of texts newly done.
+        """
+        resolved, runner = self.options(**options), self._with_batch_size(batch_size)
+        require_integer("seed", seed, 0)
+        require_number("seed", seed, below=2**32)
+        texts = _cleaned("texts", texts)
+        inputs = self._inputs([text for text in texts if text], prefix, max_input_tokens)
+        progress(len(texts) - len(inputs))
+        found = iter(runner.generate(inputs, resolved, seed, progress))
+
+        def candidate(tokens: list[int], score: float) -> Candidate:
+            return Candidate(self.saved.vocabulary.decode(tokens), score, tokens[-1] in resolved.eos_token_id)
+
+        return [[candidate(*one) for one in next(found)] if text else [] for text in texts]
+
+    def score(self, texts: Iterable[str], summaries: Iterable[str], **options: Any) -> list[float]:
+        """The log-probability of each summary, end token included. Takes the options of `token_scores`."""
+        return [sum(scores) for scores in self.token_scores(texts, summaries, **options)]
+
+    def token_scores(
+        self,
+        texts: Iterable[str],
+        summaries: Iterable[str],
+        *,
+        prefix: str | None = None,
+        max_input_tokens: int | None = None,
+        batch_size: int | None = None,
+    ) -> list[list[float]]:
+        """The log-probability of each token of each summary. Summaries are never cut."""
+        runner = self._with_batch_size(batch_size)
+        texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
+        if len(texts) != len(summaries):
+            raise UserError(f"There are {len(texts)} texts and {len(summaries)} summaries; give one for each.")
+        vocabulary = self.saved.vocabulary
+        targets = [[*tokens, vocabulary.eos_id] for tokens in vocabulary.encode_each(summaries)]
+        examples = list(zip(self._inputs(texts, prefix, max_input_tokens), targets, strict=True))
+        return [row.tolist() for row in runner.log_probabilities(examples)]
+
+    def options(self, **given: Any) -> DecodingOptions:
+        """The decoding options in force once `given` is laid over the model's own."""
+        return resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
+
+    def _with_batch_size(self, batch_size: int | None) -> Runner:
+        if batch_size is not None:
+            require_integer("batch_size", batch_size)
+        return dataclasses.replace(self._runner, batch_size=batch_size)
+
+    def _inputs(self, texts: list[str], prefix: str | None, limit: int | None) -> list[Int[np.ndarray, "length"]]:
+        prefix = self.saved.prefix if prefix is None else prefix
+        limit = self.saved.max_input_tokens if limit is None else limit
+        require_integer("max_input_tokens", limit, 2)
+        if not isinstance(prefix, str):
+            raise UserError(f"prefix must be a string, not {prefix!r}.")
+        vocabulary = self.saved.vocabulary
+        inputs, cut = [], 0
+        for tokens in vocabulary.encode_each(prefix + text for text in texts):
+            inputs.append(truncate(tokens, limit, vocabulary.eos_id))
+            cut += len(tokens) >= limit
+        if cut:
+            warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=3)
+        return inputs
+
+
+def _cleaned(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str | bytes):
+        raise UserError(f"{name} must be a list of strings; put a single one in brackets.")
+    texts = list(texts)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise UserError(f"{name}[{index}] must be a string, not {text!r:.40}.")
+    return [clean_text(text, f"{name}[{index}]") for index, text in enumerate(texts)]

@@ -1,0 +1,1 @@
+"""Loss, optimizers, the step, the loop and the run folder."""
