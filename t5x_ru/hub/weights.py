@@ -9,9 +9,7 @@ import numpy as np
 from t5x_ru.errors import UserError
 from t5x_ru.hub.tensors import Tensors, same_tensor
 from t5x_ru.models.config import ModelConfig
-from t5x_ru.models.parameters import Parameters, Shapes, is_stacked, parameter_shapes
-
-_VOCABULARY_ROWS = ("embedding.table", "head.table")
+from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, is_stacked, parameter_shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +67,6 @@ def write_tensors(parameters: Parameters, weights: WeightMap, config: ModelConfi
 def _unstacked(name: str, whole: np.ndarray, weights: WeightMap, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Views of one of our parameters, under the names and in the shapes that transformers gives them."""
     for layer, part in enumerate(whole if is_stacked(name) else [whole]):
-        if name in _VOCABULARY_ROWS:
+        if name in VOCABULARY_TABLES:
             part = part[: config.vocab_size]
         yield weights.names[name].format(layer), part.T if name.endswith(".kernel") else part

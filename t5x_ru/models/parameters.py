@@ -15,6 +15,8 @@ from t5x_ru.sharding import divisible_axes, sharding_of
 Parameters = dict[str, jax.Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
+VOCABULARY_TABLES = ("embedding.table", "head.table")  # their last rows are padding
+
 
 def is_stacked(name: str) -> bool:
     """Whether the parameter's first axis counts layers."""

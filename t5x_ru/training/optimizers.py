@@ -1,0 +1,96 @@
+"""Optimizers that treat each layer's matrix as a parameter of its own.
+
+Adafactor's factoring and both RMS scalings depend on where one array ends and the next begins. So
+stacked layers are mapped over, and the rows that pad an embedding are not counted.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, is_stacked
+from t5x_ru.sharding import sharding_of
+
+Statistics = dict[str, Any]  # an Optax state for each parameter
+Weights = Float[Array, "*shape"]
+_LEAST_SCALE = 1e-3
+
+
+class Rule(NamedTuple):
+    direction: optax.GradientTransformation
+    clips_update: bool  # to a root mean square of 1
+    follows_scale: bool  # a step is in proportion to the parameter's root mean square
+    rate_from_scratch: float
+    rate_from_checkpoint: float
+
+
+RULES = {
+    # Shazeer and Stern, arXiv 1804.04235, with T5's settings.
+    "adafactor": Rule(optax.scale_by_factored_rms(decay_rate=0.8), True, True, 1e-2, 1e-3),
+    # Loshchilov and Hutter, arXiv 1711.05101.
+    "adamw": Rule(optax.scale_by_adam(), False, False, 1e-3, 3e-4),
+    # Nawrot, arXiv 2309.02373. Plain AdamW suits T5's initialisation badly, whose scales differ a hundredfold.
+    "adamw_rms": Rule(optax.scale_by_adam(), False, True, 1e-2, 1e-3),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    name: str
+    config: ModelConfig
+    weight_decay: float = 0.0  # decoupled, and only of matrices
+
+    def init(self, parameters: Parameters) -> Statistics:
+        return {name: _by_layer(name, RULES[self.name].direction.init)(value) for name, value in parameters.items()}
+
+    def shapes(self, parameters: Shapes, mesh: jax.sharding.Mesh) -> Statistics:
+        """Where the statistics lie: like their parameter if they have its shape, else on every device."""
+
+        def place(parameter: jax.ShapeDtypeStruct, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = parameter.sharding if leaf.shape == parameter.shape else sharding_of(mesh)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        states = jax.eval_shape(self.init, parameters)
+        return {name: jax.tree.map(functools.partial(place, parameters[name]), states[name]) for name in states}
+
+    @jax.named_scope("optimizer")
+    def update(
+        self, parameters: Parameters, statistics: Statistics, gradients: Parameters, rate: Float[Array, ""]
+    ) -> tuple[Parameters, Statistics]:
+        results = {
+            name: _by_layer(name, functools.partial(self._update_one, name, rate))(
+                parameters[name], statistics[name], gradients[name]
+            )
+            for name in parameters
+        }
+        return {name: new for name, (new, _) in results.items()}, {name: s for name, (_, s) in results.items()}
+
+    def _update_one(
+        self, name: str, rate: Float[Array, ""], weights: Weights, state: Any, gradient: Weights
+    ) -> tuple[Weights, Any]:
+        rule = RULES[self.name]
+        size = self.config.vocab_size * self.config.embed_dim if name in VOCABULARY_TABLES else weights.size
+
+        def rms(values: Weights) -> Float[Array, ""]:
+            return jnp.sqrt(jnp.sum(values * values) / size)
+
+        update: Any
+        update, state = rule.direction.update(gradient, state, weights)
+        if rule.clips_update:
+            update /= jnp.maximum(rms(update), 1)
+        if rule.follows_scale:
+            update *= jnp.maximum(rms(weights), _LEAST_SCALE)
+        if self.weight_decay and weights.ndim == 2 and "position_bias" not in name:
+            update += self.weight_decay * weights
+        return weights - rate * update, state
+
+
+def _by_layer(name: str, function: Callable) -> Callable:
+    return jax.vmap(function) if is_stacked(name) else function

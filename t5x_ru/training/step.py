@@ -1,0 +1,95 @@
+"""One training step, as one compiled program."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from t5x_ru.data.batch import Batch
+from t5x_ru.models.config import Compute, ModelConfig
+from t5x_ru.models.dropout import NO_DROPOUT, Dropout
+from t5x_ru.models.parameters import Parameters, assemble, parameter_shapes, shardings
+from t5x_ru.sharding import sharding_of
+from t5x_ru.training.loss import summed_losses
+from t5x_ru.training.optimizers import Optimizer, Statistics
+
+
+class State(NamedTuple):
+    parameters: Parameters
+    optimizer: Statistics
+
+
+class Measures(NamedTuple):
+    loss: Float[Array, ""]  # cross-entropy, as a mean over the batch's target tokens
+    gradient_norm: Float[Array, ""]  # before clipping; the update is left out if it is not finite
+    input_tokens: Int[Array, ""]
+    target_tokens: Int[Array, ""]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """All that shapes the step. Batches have a leading axis of microbatches."""
+
+    config: ModelConfig
+    mesh: jax.sharding.Mesh
+    compute: Compute
+    optimizer: Optimizer
+    dropout: Dropout = NO_DROPOUT
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    max_gradient_norm: float = 0.0  # 0 for no clipping
+
+    @functools.cached_property
+    def shapes(self) -> State:
+        parameters = parameter_shapes(self.config, self.mesh)
+        return State(parameters, self.optimizer.shapes(parameters, self.mesh))
+
+    def start(self, parameters: Parameters) -> State:
+        return State(parameters, jax.jit(self.optimizer.init, out_shardings=shardings(self.shapes.optimizer))(parameters))
+
+    def step(self, state: State, batch: Batch, step: int, rate: float) -> tuple[State, Measures]:
+        """Consumes `state`: its memory becomes that of the result."""
+        with jax.set_mesh(self.mesh):
+            return self.program(state, batch, step, rate)
+
+    @functools.cached_property
+    def program(self) -> Callable:
+        return jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), sharding_of(self.mesh)))
+
+    def gradients(
+        self, parameters: Parameters, batch: Batch, dropout: Dropout = NO_DROPOUT
+    ) -> tuple[Parameters, Float[Array, ""]]:
+        """The objective's gradient, and the loss. Every target token weighs the same, whatever its microbatch."""
+        tokens = jnp.maximum(jnp.count_nonzero(batch.target_segments), 1)
+
+        @functools.partial(jax.grad, has_aux=True)
+        def share(parameters: Parameters, index: Array | int) -> tuple[Array, Array]:
+            part = Batch(*(array[index] for array in batch))
+            logits = assemble(self.config, parameters)(part, self.compute, dropout.fork(index))
+            objective, loss = summed_losses(
+                logits, part.targets, part.target_segments > 0, self.config.vocab_size, self.label_smoothing, self.z_loss
+            )
+            return objective / tokens, loss / tokens
+
+        if len(batch.inputs) == 1:
+            return share(parameters, 0)
+        return jax.lax.fori_loop(
+            0,
+            len(batch.inputs),
+            lambda index, sums: jax.tree.map(jnp.add, sums, share(parameters, index)),
+            (jax.tree.map(jnp.zeros_like, parameters), jnp.float32(0)),
+        )
+
+    def _step(self, state: State, batch: Batch, step: Int[Array, ""], rate: Float[Array, ""]) -> tuple[State, Measures]:
+        gradients, loss = self.gradients(state.parameters, batch, self.dropout.fork(step))
+        norm = optax.tree.norm(gradients)
+        if self.max_gradient_norm:
+            gradients = optax.tree.scale(jnp.minimum(self.max_gradient_norm / norm, 1), gradients)
+        updated = State(*self.optimizer.update(*state, gradients, rate))
+        counts = map(jnp.count_nonzero, (batch.input_segments, batch.target_segments))
+        return optax.tree.where(jnp.isfinite(norm), updated, state), Measures(loss, norm, *counts)
