@@ -7,6 +7,10 @@ from rich import progress
 from rich.console import Console
 
 
+def bars_are_shown() -> bool:
+    return Console(stderr=True).is_terminal
+
+
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, status="...")`."""

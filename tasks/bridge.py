@@ -89,7 +89,7 @@ def _cached_steps(task: seqio.Task) -> list[Callable]:
                 f"The task {task.name} runs {name} after its CacheDatasetPlaceholder, where t5x_ru runs no "
                 "TensorFlow; move the step before the placeholder if its result may be cached."
             )
-        elif function is not seqio.preprocessors.tokenize and "sequence_length" in inspect.signature(step).parameters:
+        elif "sequence_length" in inspect.signature(step).parameters:
             raise UserError(
                 f"The step {name} of the task {task.name} takes sequence_length, and a token cache "
                 "serves every length; remove the step or that argument."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from t5x_ru.data.batch import Batch
+from t5x_ru.data.batch import Batch, Lengths
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
 from t5x_ru.models.parameters import Parameters, assemble, parameter_shapes, shardings
@@ -55,10 +54,20 @@ class Trainer:
     def step(self, state: State, batch: Batch, step: int, rate: float) -> tuple[State, Measures]:
         """Consumes `state`: its memory becomes that of the result."""
         with jax.set_mesh(self.mesh):
-            return self.program(state, batch, step, rate)
+            return self._program(state, batch, step, float(rate))
+
+    def compile(self, lengths: Lengths, rows: int, microbatches: int) -> jax.stages.Compiled:
+        """Compiles ahead of the first `step`, with no memory taken for the state."""
+        sharding = sharding_of(self.mesh, None, "batch")
+        inputs, targets = (
+            jax.ShapeDtypeStruct((microbatches, rows // microbatches, length), jnp.int32, sharding=sharding)
+            for length in lengths
+        )
+        with jax.set_mesh(self.mesh):
+            return self._program.lower(self.shapes, Batch(inputs, inputs, targets, targets), 1, 1.0).compile()
 
     @functools.cached_property
-    def program(self) -> Callable:
+    def _program(self) -> jax.stages.Wrapped:
         return jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), sharding_of(self.mesh)))
 
     def gradients(

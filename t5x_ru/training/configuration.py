@@ -1,0 +1,155 @@
+"""Gin: reads what the user asks of a run, and writes what the run made of it."""
+
+import copy
+import dataclasses
+import io
+import re
+import sys
+import tokenize
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from t5x_ru.errors import UserError, suggest
+from t5x_ru.models.config import Architecture
+from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
+from t5x_ru.text.reading import read_document
+from t5x_ru.training.settings import MACRO_NAMES, Macros, Settings, check_macros, overlay
+
+DEFAULTS_FILE, DEFAULT_MODEL_FILE = "runs/finetune.gin", "models/t5_tiny.gin"
+_ARCHITECTURE_FIELDS = {field.name: field for field in dataclasses.fields(Architecture)}
+
+
+def _open_config(path: str) -> io.StringIO:
+    file = io.StringIO(read_document(Path(path)) + "\n")
+    file.name = path
+    return file
+
+
+gin.external_configurable(Architecture, module="t5x_ru")
+gin.add_config_file_search_path(str(CONFIG_FOLDER))
+# Gin's own reader takes the locale's encoding and trips over a byte order mark. Only the first one is asked.
+gin.config._FILE_READERS.insert(0, (_open_config, lambda path: Path(path).is_file()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user set, apart from the defaults: a run that resumes puts its stored values between them."""
+
+    given: Macros
+    architecture: dict[str, Any]
+    defaults: Macros
+    default_architecture: dict[str, Any]
+
+    def new_architecture(self) -> Architecture:
+        """For a run from scratch. Fields given without a model file change the default model."""
+        return Architecture(**self.default_architecture | self.architecture)
+
+
+def read_request(
+    files: Sequence[str] = (), bindings: Mapping[str, str] | None = None, flags: Macros | None = None
+) -> Request:
+    """Gin files in order, then `bindings` (gin names, with their values as typed), then `flags` (macros)."""
+    if "" not in sys.path:
+        sys.path.append("")  # so that a gin file can import a module from the working directory
+    gin.clear_config()
+    _parse_file(DEFAULTS_FILE)
+    _parse_file(DEFAULT_MODEL_FILE)
+    defaults, default_architecture = _macros(), gin.get_bindings(Architecture)
+
+    gin.clear_config()
+    for file in files:
+        _parse_file(file)
+    for name, text in (bindings or {}).items():
+        _bind(name, text)
+    flags = flags or {}
+    for name, value in flags.items():
+        gin.bind_parameter(f"%{name}", value)
+    macros = _macros()
+    # Read last, since a file may define one macro by another that the command line sets.
+    layers = [macros, *({name: macros[name] for name in names if name in macros} for names in (bindings or {}, flags))]
+    given = overlay(*layers)
+    check_macros(given)
+    architecture = gin.get_bindings(Architecture)
+    # A model file states every size. What it leaves out has Architecture's default, not the tiny model's.
+    if all(name in architecture for name, field in _ARCHITECTURE_FIELDS.items() if field.default is dataclasses.MISSING):
+        default_architecture = {}
+    return Request(given, architecture, defaults, default_architecture)
+
+
+def operative_config(settings: Settings, architecture: Architecture) -> str:
+    """A gin file that alone repeats the run, with the imports and bindings of the last request."""
+    macros = settings.macros()
+    for name in MACRO_NAMES:
+        gin.bind_parameter(f"%{name}", macros.get(name))
+    for name in _ARCHITECTURE_FIELDS:
+        gin.bind_parameter(f"Architecture.{name}", getattr(architecture, name))
+    return gin.config_str(max_line_length=110)
+
+
+def _parse_file(name: str) -> None:
+    try:
+        gin.parse_config_file(str(Path(name).expanduser()))
+    except UserError:
+        raise
+    except OSError as error:
+        missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
+        if missing is None:
+            raise
+        hint = suggest(missing[1], packaged_configs())
+        raise UserError(f"The gin file {missing[1]} is neither here nor packaged; {hint}") from None
+    except (ValueError, SyntaxError, ImportError, KeyError, tokenize.TokenError) as error:
+        raise UserError(_explain(error, name)) from None
+
+
+def _bind(name: str, text: str) -> None:
+    try:
+        gin.config.parse_value(text)
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        text = repr(text)  # the shell has taken the quotes off a string
+    try:
+        try:
+            gin.parse_config(f"{name} = {text}")
+        except SyntaxError:  # it only began like a value, as the path 2026/run does
+            gin.parse_config(f"{name} = {text!r}")
+    except (ValueError, SyntaxError, KeyError, tokenize.TokenError) as error:
+        raise UserError(_explain(error, f"--gin.{name}")) from None
+
+
+def _explain(error: Exception, source: str) -> str:
+    """Gin's message in one line, with its place and the nearest right name."""
+    message = str(error)
+    if places := re.findall(r'In file "(.*)", line (\d+)', message):
+        source = "{}, line {}".format(*places[0])
+    elif isinstance(error, SyntaxError) and error.filename:
+        source = f"{error.filename}, line {error.lineno}"
+    if wrong := re.search(r"'Architecture' doesn't have a parameter named '(.*?)'", message):
+        return f"{source}: Architecture has no field {wrong[1]}; {suggest(wrong[1], _ARCHITECTURE_FIELDS)}"
+    if wrong := re.search(r"No configurable matching '(.*?)'", message):
+        return f"{source}: nothing is called {wrong[1]}; set a macro of {DEFAULTS_FILE} or a field of Architecture."
+    cause = error.msg if isinstance(error, SyntaxError) else message
+    return f"{source}: {cause.splitlines()[0].rstrip('.')}; mend it (text needs quotes)."
+
+
+def _macros() -> Macros:
+    """Our macros that have a value. One of the user's own must be in use, or it is a misspelling."""
+    config = gin.config._CONFIG  # gin has no public list of what is bound
+    defined = {scope: values["value"] for (scope, selector), values in config.items() if selector == "gin.macro"}
+    used = {"/".join(use.scopes) for use in gin.config.iterate_references(config, to=gin.config.macro)}
+    for name in sorted(defined.keys() - used - set(MACRO_NAMES)):
+        raise UserError(f"There is no setting {name}; {suggest(name, [*MACRO_NAMES, *_QUALIFIED_FIELDS])}")
+    for name in sorted(used - defined.keys()):
+        raise UserError(f"%{name} is used and never set; set it with --gin.{name}=VALUE.")
+    try:
+        values = copy.deepcopy(defined)  # a copy is how gin evaluates references
+    except RecursionError:
+        raise UserError("A gin macro is defined by itself; give it a value.") from None
+    for name in sorted(used):
+        if values[name] is gin.REQUIRED:
+            raise UserError(f"{name} is required; set it with --gin.{name}=VALUE.")
+    return {name: values[name] for name in MACRO_NAMES if values.get(name) not in (None, gin.REQUIRED)}
+
+
+_QUALIFIED_FIELDS = [f"Architecture.{name}" for name in _ARCHITECTURE_FIELDS]

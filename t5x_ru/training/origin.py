@@ -1,0 +1,88 @@
+"""The model that a run starts from: a new one, an initial model, or that of the run being resumed."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from t5x_ru.data.cache import TokenCache
+from t5x_ru.errors import UserError
+from t5x_ru.hub.loading import DEFAULT_INPUT_TOKENS
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.parameters import Parameters, Shapes, initialize
+from t5x_ru.opening import open_model
+from t5x_ru.text.vocabulary import Vocabulary
+from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
+from t5x_ru.training.run_folder import Manifest, RunFolder
+from t5x_ru.training.settings import Macros
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    config: ModelConfig
+    vocabulary: Vocabulary
+    parameters: Callable[[Shapes], Parameters]
+    prefix: str = ""
+    longest_input: int = DEFAULT_INPUT_TOKENS
+    base_model: str | None = None
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """An initial model's other decoding settings were chosen for its old task, and are not inherited."""
+        return {"decoder_start_token_id": self.config.start_id, "eos_token_id": self.vocabulary.eos_id}
+
+
+def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Origin:
+    if name := macros.get("INITIAL_CHECKPOINT_PATH"):
+        saved = open_model(name)
+        _require_architecture(request, saved.config, f"{name} has", "--init brings its own, so leave the model file out.")
+        base_model = saved.training.get("base_model") if Path(name).expanduser().exists() else name
+        return Origin(saved.config, saved.vocabulary, saved.read_parameters, saved.prefix, base_model=base_model)
+    if "VOCABULARY" in macros:
+        vocabulary = Vocabulary.load(macros["VOCABULARY"])
+    elif cache:
+        vocabulary = cache.vocabulary
+    else:
+        raise UserError("Give a model to start from with --init MODEL, or a vocabulary for a new one with --vocab FILE.")
+    if not request.architecture:
+        log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
+    config = ModelConfig(
+        **dataclasses.asdict(request.new_architecture()),
+        vocab_size=vocabulary.size,
+        start_id=vocabulary.pad_id,
+        end_id=vocabulary.eos_id,
+        pad_id=vocabulary.pad_id,
+    )
+    return Origin(config, vocabulary, functools.partial(initialize, config, macros["RANDOM_SEED"]))
+
+
+def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
+    """The run's own model. What it first started from is not read again, and need no longer exist."""
+    remedy = "resume it as it was, or choose a new --out."
+    _require_architecture(request, stored.model, f"{run.path} has", remedy)
+    vocabulary, first_model = run.vocabulary(), stored.settings.get("INITIAL_CHECKPOINT_PATH")
+    start = f"{run.path} started from {first_model or 'scratch'}"
+    model, file = request.given.get("INITIAL_CHECKPOINT_PATH"), request.given.get("VOCABULARY")
+    if model and not (first_model and _same_place(model, first_model)):
+        raise UserError(f"{start}, not from {model}; {remedy}")
+    if file and first_model:
+        raise UserError(f"{start}, not from scratch; {remedy}")
+    gone = file and file == stored.settings.get("VOCABULARY") and not Path(file).expanduser().exists()
+    if file and not gone and Vocabulary.load(file).fingerprint != vocabulary.fingerprint:
+        raise UserError(f"{run.path} has another vocabulary than {file}; {remedy}")
+    latest = functools.partial(run.checkpoints.read, run.checkpoints.steps()[-1], "parameters")
+    return Origin(stored.model, vocabulary, latest, base_model=stored.base_model)
+
+
+def _require_architecture(request: Request, config: ModelConfig, subject: str, remedy: str) -> None:
+    for name, value in request.architecture.items():
+        if getattr(config, name) != value:
+            raise UserError(f"{subject} Architecture.{name} {getattr(config, name)!r}, not {value!r}; {remedy}")
+
+
+def _same_place(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()

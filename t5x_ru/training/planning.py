@@ -1,0 +1,181 @@
+"""Turns a request into the plan of a run, finding every mistake before anything is compiled or written."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from t5x_ru.data.batch import Lengths
+from t5x_ru.data.cache import CachedSplit, TokenCache
+from t5x_ru.data.sources import Source
+from t5x_ru.data.stream import RowStream
+from t5x_ru.decoding.options import resolve_options
+from t5x_ru.errors import UserError
+from t5x_ru.models.config import Compute
+from t5x_ru.models.dropout import Dropout
+from t5x_ru.models.parameters import Parameters, Shapes
+from t5x_ru.sharding import make_mesh, shard_count
+from t5x_ru.text.reading import Layout
+from t5x_ru.text.splits import TRAIN, VALIDATION, require_training_split
+from t5x_ru.text.vocabulary import Vocabulary
+from t5x_ru.training import sizing
+from t5x_ru.training.configuration import Request
+from t5x_ru.training.optimizers import RULES, Optimizer
+from t5x_ru.training.origin import Origin, new_origin, stored_origin
+from t5x_ru.training.run_folder import Manifest, RunFolder
+from t5x_ru.training.settings import Macros, Settings, overlay
+from t5x_ru.training.step import Trainer
+from t5x_ru.training.validation import Validation
+
+log = logging.getLogger(__name__)
+
+# With another value, step N would not be the batch or the update that follows the stored step N - 1.
+_FIXED = ("PREFIX", "PACK", "BATCH_SIZE", "OPTIMIZER", "RANDOM_SEED", "TASK_FEATURE_LENGTHS")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    manifest: Manifest
+    vocabulary: Vocabulary
+    trainer: Trainer
+    stream: RowStream
+    validation: Validation | None
+    first_parameters: Callable[[Shapes], Parameters]
+
+
+def plan_run(request: Request, run: RunFolder) -> Plan:
+    """Settings come from the request, else from the run being resumed, else from the defaults."""
+    stored = run.manifest() if run.checkpoints.steps() else None
+    macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
+    if stored:
+        macros["TASK_FEATURE_LENGTHS"] = stored.settings["TASK_FEATURE_LENGTHS"] | macros["TASK_FEATURE_LENGTHS"]
+        _require_same_settings(macros, stored, run)
+    layout = Layout(macros["SOURCE_FIELD"], macros["TARGET_FIELD"], macros.get("ENCODING"))
+    source = Source(macros.get("DATA"), macros.get("MIXTURE_OR_TASK_NAME"), macros["MODULE_IMPORTS"], layout)
+
+    mesh = make_mesh(macros["MESH"])
+    compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
+    _settle_batch(macros, request.given, mesh)
+    built = source.built_cache()
+    origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
+    config, vocabulary = origin.config, origin.vocabulary
+    resolve_options(origin.decoding, macros["DECODING"], config.vocab_size)
+
+    cache = source.cache(vocabulary, macros.setdefault("PREFIX", built.prefix if built else origin.prefix))
+    train = _training_split(cache, source)
+    if stored and train.digest != stored.train_digest:
+        raise UserError(f"{run.path} was trained on other data than {source} holds now; {_remedy(run)}")
+    fitting = sizing.fitting_lengths(train.lengths, origin.longest_input)
+    macros["TASK_FEATURE_LENGTHS"] = fitting._asdict() | macros.get("TASK_FEATURE_LENGTHS", {})
+    lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
+    stream = RowStream(train, lengths, vocabulary.eos_id, macros["PACK"], macros["RANDOM_SEED"])
+    microbatches = sizing.fitting_microbatches(macros["BATCH_SIZE"], lengths, config, mesh, compute)
+    macros.setdefault("NUM_MICROBATCHES", microbatches)
+    _settle_schedule(macros, stream.rows_per_epoch)
+    settings = Settings.from_macros(macros)
+
+    decoding = origin.decoding | {"max_length": lengths.targets + 1} | settings.decoding
+    decoding = {name: value for name, value in decoding.items() if value is not None}
+    options = resolve_options(decoding, {}, config.vocab_size)
+    held_out = cache.splits.get(VALIDATION)
+    validation = None
+    if held_out and settings.eval_period:
+        validation = Validation(held_out, settings.eval_examples, lengths, vocabulary, options, settings.best_metric)
+    elif settings.eval_period:
+        log.warning("%s has no validation examples, so the run is not scored, and its model is the latest.", source)
+    _describe_data(train, lengths)
+    if stored:
+        _describe_changes(settings, stored)
+    return Plan(
+        settings=settings,
+        manifest=Manifest(
+            model=config,
+            settings=settings.macros(),
+            decoding=decoding,
+            train_digest=train.digest,
+            base_model=origin.base_model,
+        ),
+        vocabulary=vocabulary,
+        trainer=_trainer(settings, origin, mesh, compute),
+        stream=stream,
+        validation=validation,
+        first_parameters=origin.parameters,
+    )
+
+
+def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, compute: Compute) -> Trainer:
+    return Trainer(
+        origin.config,
+        mesh,
+        compute,
+        Optimizer(settings.optimizer, origin.config, settings.weight_decay),
+        Dropout(settings.dropout_rate, settings.random_seed),
+        settings.label_smoothing,
+        settings.z_loss,
+        settings.max_gradient_norm,
+    )
+
+
+def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> None:
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    microbatches = given.get("NUM_MICROBATCHES", 1)
+    usual = 8 if on_cpu else 32
+    rows = macros.setdefault("BATCH_SIZE", usual + -usual % (shard_count(mesh, "batch") * microbatches))
+    sizing.require_division(rows, microbatches, mesh)
+    if not sizing.divides(rows, macros.get("NUM_MICROBATCHES", 1), mesh):
+        del macros["NUM_MICROBATCHES"]  # stored for other devices
+    macros.setdefault("EVAL_EXAMPLES", 200 if on_cpu else 1000)
+
+
+def _settle_schedule(macros: Macros, rows_per_epoch: int) -> None:
+    pretrained = "INITIAL_CHECKPOINT_PATH" in macros
+    epochs = macros.pop("EPOCHS", 3 if pretrained else 10)
+    steps = macros.setdefault("TRAIN_STEPS", math.ceil(epochs * rows_per_epoch / macros["BATCH_SIZE"]))
+    rule = RULES[macros.setdefault("OPTIMIZER", "adafactor" if pretrained else "adamw_rms")]
+    macros.setdefault("LEARNING_RATE", rule.rate_from_checkpoint if pretrained else rule.rate_from_scratch)
+    macros.setdefault("WARMUP_STEPS", min(macros.setdefault("DECAY_STEPS", steps) // 10, 1000))
+    macros.setdefault("LOG_PERIOD", min(math.ceil(steps / 100), 100))
+    tenth = math.ceil(steps / 10)
+    macros.setdefault("CHECKPOINT_PERIOD", min(max(tenth, 50), 1000))
+    macros.setdefault("EVAL_PERIOD", 2 * min(max(tenth, 50), 1000))
+
+
+def _training_split(cache: TokenCache, source: Source) -> CachedSplit:
+    require_training_split(cache.splits, str(source))
+    if not cache.splits[TRAIN]:
+        raise UserError(f"{source} has no training example with both a text and a summary; check the file.")
+    return cache.splits[TRAIN]
+
+
+def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:
+    for name in _FIXED:
+        if macros[name] != stored.settings[name]:
+            raise UserError(f"{run.path} has {name} {stored.settings[name]!r}, not {macros[name]!r}; {_remedy(run)}")
+
+
+def _remedy(run: RunFolder) -> str:
+    return f"resume it as it was, or train on from it with --init {run.path} and a new --out."
+
+
+def _describe_data(train: CachedSplit, lengths: Lengths) -> None:
+    if train.blank:
+        log.warning("%d training rows have no text or no summary, and are left out.", train.blank)
+    inputs, targets = (train.lengths >= lengths).sum(axis=0)
+    log.info(
+        "%d training examples; %d texts are truncated to %d tokens, and %d summaries to %d.",
+        *(len(train), inputs, lengths.inputs, targets, lengths.targets),
+    )
+
+
+def _describe_changes(settings: Settings, stored: Manifest) -> None:
+    macros: dict[str, Any] = settings.macros()
+    for name, value in macros.items():
+        if name != "MODEL_DIR" and stored.settings.get(name) != value:
+            log.info("%s changes from %r to %r.", name, stored.settings.get(name), value)
+    extended = settings.train_steps > max(settings.decay_steps, stored.settings["TRAIN_STEPS"])
+    if extended and settings.schedule in ("linear", "cosine"):
+        log.info("From step %d on, the rate stays at its final value; DECAY_STEPS moves that.", settings.decay_steps)

@@ -1,0 +1,142 @@
+"""The settings of a run. Each is a gin macro of the same name in capitals; gin/runs/finetune.gin explains them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from t5x_ru.data.batch import Lengths
+from t5x_ru.errors import UserError, require_choice, require_integer, require_number
+from t5x_ru.evaluation.metrics import ROUGE_NAMES
+from t5x_ru.training.optimizers import RULES
+from t5x_ru.training.schedules import SCHEDULES, Schedule
+
+Macros = dict[str, Any]
+Check = Callable[[str, Any], None]
+
+MAX_LENGTH = 1 << 16
+# Giving one of a pair withdraws the other from every earlier layer of settings.
+ALTERNATIVES = [
+    ("DATA", "MIXTURE_OR_TASK_NAME"),
+    ("TRAIN_STEPS", "EPOCHS"),
+    ("VOCABULARY", "INITIAL_CHECKPOINT_PATH"),
+]
+
+
+def _kind(kind: type, example: str) -> Check:
+    def check(name: str, value: Any) -> None:
+        if not isinstance(value, kind):
+            raise UserError(f"{name} must be {example}, not {value!r}.")
+
+    return check
+
+
+def _names(name: str, value: Any) -> None:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise UserError(f"{name} must be a list of names like ['my_tasks'], not {value!r}.")
+
+
+def _path(name: str, value: Any) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise UserError(f"{name} must be a path or a name in quotes, not {value!r}.")
+
+
+def _lengths(name: str, value: Any) -> None:
+    _kind(dict, "like {'inputs': 512, 'targets': 114}")(name, value)
+    for feature, length in value.items():
+        require_choice(f"A key of {name}", feature, Lengths._fields)
+        require_integer(f"{name}[{feature!r}]", length, 2)
+        require_number(f"{name}[{feature!r}]", length, below=MAX_LENGTH + 1)
+
+
+def _seed(name: str, value: Any) -> None:
+    require_integer(name, value, 0)
+    require_number(name, value, below=2**32)
+
+
+def _one_of(*known: str) -> Check:
+    return functools.partial(require_choice, known=known)
+
+
+def _setting(check: Check) -> Any:
+    return dataclasses.field(metadata={"check": check})
+
+
+_text = _kind(str, "text in quotes")
+_count = functools.partial(require_integer, minimum=0)
+_share = functools.partial(require_number, below=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_dir: str = _setting(_path)
+    data: str | None = _setting(_path)
+    mixture_or_task_name: str | None = _setting(_path)
+    module_imports: list[str] = _setting(_names)
+    source_field: str = _setting(_text)
+    target_field: str = _setting(_text)
+    encoding: str | None = _setting(_text)
+    prefix: str = _setting(_text)
+    task_feature_lengths: dict[str, int] = _setting(_lengths)
+    pack: bool = _setting(_kind(bool, "True or False"))
+    vocabulary: str | None = _setting(_path)
+    initial_checkpoint_path: str | None = _setting(_path)
+    train_steps: int = _setting(require_integer)
+    epochs: float | None = _setting(functools.partial(require_number, minimum=1e-9))
+    batch_size: int = _setting(require_integer)
+    num_microbatches: int = _setting(require_integer)
+    mesh: dict[str, int] = _setting(_kind(dict, "like {'data': -1, 'fsdp': 1, 'tensor': 1}"))
+    dtype: str | None = _setting(_one_of("float32", "bfloat16"))
+    optimizer: str = _setting(_one_of(*RULES))
+    learning_rate: float = _setting(require_number)
+    schedule: str = _setting(_one_of(*SCHEDULES))
+    warmup_steps: int = _setting(_count)
+    decay_steps: int = _setting(require_integer)
+    final_rate_fraction: float = _setting(_share)
+    weight_decay: float = _setting(require_number)
+    max_gradient_norm: float = _setting(require_number)
+    label_smoothing: float = _setting(_share)
+    z_loss: float = _setting(require_number)
+    dropout_rate: float = _setting(_share)
+    random_seed: int = _setting(_seed)
+    log_period: int = _setting(require_integer)
+    eval_period: int = _setting(_count)
+    eval_examples: int = _setting(require_integer)
+    best_metric: str = _setting(_one_of(*ROUGE_NAMES, "loss"))
+    decoding: dict[str, Any] = _setting(_kind(dict, "like {'num_beams': 4}"))
+    checkpoint_period: int = _setting(require_integer)
+    keep_period: int = _setting(_count)
+
+    @classmethod
+    def from_macros(cls, macros: Macros) -> "Settings":
+        return cls(**{name.lower(): macros.get(name) for name in MACRO_NAMES})  # type: ignore[arg-type]
+
+    def macros(self) -> Macros:
+        return {name: value for name in MACRO_NAMES if (value := getattr(self, name.lower())) is not None}
+
+    @property
+    def rates(self) -> Schedule:
+        return Schedule(
+            self.schedule, self.learning_rate, self.warmup_steps, self.decay_steps, self.final_rate_fraction
+        )
+
+
+_CHECKS: dict[str, Check] = {field.name.upper(): field.metadata["check"] for field in dataclasses.fields(Settings)}
+MACRO_NAMES = tuple(_CHECKS)
+
+
+def check_macros(macros: Macros) -> None:
+    for name, value in macros.items():
+        _CHECKS[name](name, value)
+    for first, second in ALTERNATIVES:
+        if first in macros and second in macros:
+            raise UserError(f"Both {first} and {second} are set; keep one.")
+
+
+def overlay(*layers: Macros) -> Macros:
+    """The later layers over the earlier."""
+    merged: Macros = {}
+    for layer in layers:
+        withdrawn = {name for pair in ALTERNATIVES if layer.keys() & pair for name in pair}
+        merged = {name: value for name, value in merged.items() if name not in withdrawn} | layer
+    return merged
