@@ -19,7 +19,9 @@ class TruncationWarning(UserWarning):
         self.count, self.total, self.limit = count, total, limit
 
     def __str__(self) -> str:
-        return f"{self.count} of {self.total} inputs were truncated to {self.limit} tokens (max_input_tokens)."
+        return (
+            f"{self.count} of {self.total} inputs were truncated to {self.limit} tokens (max_input_tokens)."
+        )
 
 
 # By default Python would show the same counts only once. The user's own filters still come first.

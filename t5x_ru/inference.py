@@ -56,7 +56,9 @@ class Runner:
         for indices, rows, length in self._groups([len(tokens) for tokens in inputs]):
             tokens, segments = fill_rows(_padded([[inputs[index]] for index in indices], rows), length)
             seeds = np.zeros((rows, 2), np.uint32)
-            seeds[: len(indices)] = [(seed, zlib.crc32(np.asarray(inputs[i], "<i4").tobytes())) for i in indices]
+            seeds[: len(indices)] = [
+                (seed, zlib.crc32(np.asarray(inputs[i], "<i4").tobytes())) for i in indices
+            ]
             found = self._run(_generate, (tokens, segments, seeds), options=options)
             for index, *candidates in zip(indices, *found, strict=False):
                 results[index] = [
@@ -90,7 +92,9 @@ class Runner:
     def _run(self, program: Callable, arrays: tuple, **static: Any) -> Any:
         with jax.set_mesh(self.mesh):
             placed = jax.device_put(arrays, sharding_of(self.mesh, "batch"))
-            return jax.device_get(program(self.parameters, *placed, config=self.config, compute=self.compute, **static))
+            return jax.device_get(
+                program(self.parameters, *placed, config=self.config, compute=self.compute, **static)
+            )
 
 
 @functools.partial(jax.jit, static_argnames=("config", "compute", "options"))

@@ -8,6 +8,8 @@ CONFIG_FOLDER = Path(__file__).parent / "configs"
 def packaged_configs() -> dict[str, str]:
     """Each file's name as `--gin_file` takes it, with the comment on its first line."""
     return {
-        path.relative_to(CONFIG_FOLDER).as_posix(): path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+        path.relative_to(CONFIG_FOLDER).as_posix(): path.read_text(encoding="utf-8")
+        .partition("\n")[0]
+        .lstrip("# ")
         for path in sorted(CONFIG_FOLDER.glob("*/*.gin"))
     }

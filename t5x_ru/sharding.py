@@ -37,7 +37,9 @@ def make_mesh(shape: Mapping[str, int] = DEFAULT_MESH, devices: Sequence[jax.Dev
     left = len(devices) // abs(math.prod(sizes.values()))
     grid = [left if size == -1 else size for size in sizes.values()]
     if math.prod(grid) != len(devices):
-        raise UserError(f"MESH {dict(shape)} does not fit {len(devices)} device(s); its product must equal that.")
+        raise UserError(
+            f"MESH {dict(shape)} does not fit {len(devices)} device(s); its product must equal that."
+        )
     return Mesh(mesh_utils.create_device_mesh(grid, devices), tuple(sizes), axis_types=(AxisType.Auto,) * 3)
 
 

@@ -70,7 +70,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     if found is None:
         raise UserError(f"{path} has no format_version, so t5x_ru did not write it; check the path.")
     if found != version:
-        raise UserError(f"{path} has format version {found}, and this release reads {version}; upgrade t5x_ru.")
+        raise UserError(
+            f"{path} has format version {found}, and this release reads {version}; upgrade t5x_ru."
+        )
     return manifest
 
 

@@ -34,7 +34,9 @@ class Summarizer:
     >>> model.summarize(["A long article ..."], prefix="summarize: ", num_beams=4, max_new_tokens=64)
     """
 
-    def __init__(self, saved: SavedModel, dtype: str | None = None, mesh: dict[str, int] = DEFAULT_MESH) -> None:
+    def __init__(
+        self, saved: SavedModel, dtype: str | None = None, mesh: dict[str, int] = DEFAULT_MESH
+    ) -> None:
         cache_compiled_programs()
         devices = make_mesh(mesh)
         compute = Compute.for_mesh(devices, dtype)
@@ -111,7 +113,9 @@ class Summarizer:
         runner = self._with_batch_size(batch_size)
         texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
         if len(texts) != len(summaries):
-            raise UserError(f"There are {len(texts)} texts and {len(summaries)} summaries; give one for each.")
+            raise UserError(
+                f"There are {len(texts)} texts and {len(summaries)} summaries; give one for each."
+            )
         vocabulary = self.saved.vocabulary
         targets = [[*tokens, vocabulary.eos_id] for tokens in vocabulary.encode_each(summaries)]
         examples = list(zip(self._inputs(texts, prefix, max_input_tokens), targets, strict=True))
@@ -126,7 +130,9 @@ class Summarizer:
             require_integer("batch_size", batch_size)
         return dataclasses.replace(self._runner, batch_size=batch_size)
 
-    def _inputs(self, texts: list[str], prefix: str | None, limit: int | None) -> list[Int[np.ndarray, "length"]]:
+    def _inputs(
+        self, texts: list[str], prefix: str | None, limit: int | None
+    ) -> list[Int[np.ndarray, "length"]]:
         prefix = self.saved.prefix if prefix is None else prefix
         limit = self.saved.max_input_tokens if limit is None else limit
         require_integer("max_input_tokens", limit, 2)

@@ -31,11 +31,17 @@ def find_task(name: str) -> seqio.Task:
     if name in seqio.MixtureRegistry.names():
         raise UserError(f"{name} is a Mixture, and fine-tuning takes one Task; name one of its tasks.")
     if name not in task_names():
-        remedy = suggest(name, task_names()) if task_names() else "register it in a module given by --module-import."
+        remedy = (
+            suggest(name, task_names())
+            if task_names()
+            else "register it in a module given by --module-import."
+        )
         raise UserError(f"There is no task {name!r}; {remedy}")
     task = seqio.TaskRegistry.get(name)
     if set(task.output_features) != set(_FEATURES):
-        raise UserError(f"The task {name} has the features {list(task.output_features)}; it needs {_FEATURES}.")
+        raise UserError(
+            f"The task {name} has the features {list(task.output_features)}; it needs {_FEATURES}."
+        )
     return task
 
 
@@ -49,7 +55,9 @@ def documents(
     task: seqio.Task, split: str, vocabulary: Vocabulary | None = None, prefix: str = ""
 ) -> Iterator[Document]:
     """A split in the source's order. Without a `vocabulary`, only the texts mean anything."""
-    adapters = [SeqioVocabulary(vocabulary, start) if vocabulary else seqio.ByteVocabulary() for start in (prefix, "")]
+    adapters = [
+        SeqioVocabulary(vocabulary, start) if vocabulary else seqio.ByteVocabulary() for start in (prefix, "")
+    ]
     features = {
         name: dataclasses.replace(task.output_features[name], vocabulary=adapter, add_eos=False)
         for name, adapter in zip(_FEATURES, adapters, strict=True)

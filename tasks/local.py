@@ -21,7 +21,9 @@ def local_task(
 
     def dataset(split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
         def rows() -> Iterator[dict[str, str]]:
-            return ({"inputs": text, "targets": summary} for text, summary in read_pairs(files[split], layout))
+            return (
+                {"inputs": text, "targets": summary} for text, summary in read_pairs(files[split], layout)
+            )
 
         return tf.data.Dataset.from_generator(rows, output_signature={"inputs": _TEXT, "targets": _TEXT})
 

@@ -47,7 +47,9 @@ class SeqioVocabulary(seqio.Vocabulary):
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         self.was_used = True
-        ids = tf.numpy_function(lambda text: np.array(self._encode(text.decode()), np.int32), [s], tf.int32, False)
+        ids = tf.numpy_function(
+            lambda text: np.array(self._encode(text.decode()), np.int32), [s], tf.int32, False
+        )
         return tf.ensure_shape(ids, [None])
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:

@@ -20,7 +20,9 @@ def prefetched_batches(
 
     def load(step: int) -> Batch:
         batch = stream.batch(step * rows, rows)
-        return jax.device_put(Batch(*(part.reshape(microbatches, -1, part.shape[1]) for part in batch)), sharding)
+        return jax.device_put(
+            Batch(*(part.reshape(microbatches, -1, part.shape[1]) for part in batch)), sharding
+        )
 
     dataset = grain.MapDataset.range(steps.start, steps.stop).map(load)
     batches = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

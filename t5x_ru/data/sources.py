@@ -51,11 +51,17 @@ class Source:
             raise UserError(f"{out} already exists; choose a new folder for the cache.")
         cache = self.built_cache()
         if cache is None:
-            cache = self._cache_task(vocabulary, prefix) if self.task else self._cache_files(vocabulary, prefix)
+            cache = (
+                self._cache_task(vocabulary, prefix) if self.task else self._cache_files(vocabulary, prefix)
+            )
         if cache.vocabulary.fingerprint != vocabulary.fingerprint:
-            raise UserError(f"{self} was built with another vocabulary; build it anew with `t5x-ru data cache`.")
+            raise UserError(
+                f"{self} was built with another vocabulary; build it anew with `t5x-ru data cache`."
+            )
         if cache.prefix != prefix:
-            raise UserError(f"{self} was built with the prefix {cache.prefix!r}, not {prefix!r}; build it anew.")
+            raise UserError(
+                f"{self} was built with the prefix {cache.prefix!r}, not {prefix!r}; build it anew."
+            )
         if out is None:
             return cache
         with staged_folder(out) as folder:
@@ -83,7 +89,13 @@ class Source:
     def _cache_files(self, vocabulary: Vocabulary, prefix: str) -> TokenCache:
         files = find_splits(str(self))
         contents = {split: [_digest(path) for path in paths] for split, paths in files.items()}
-        recipe = [FORMAT_VERSION, _READING_VERSION, dataclasses.astuple(self.layout), prefix, vocabulary.fingerprint]
+        recipe = [
+            FORMAT_VERSION,
+            _READING_VERSION,
+            dataclasses.astuple(self.layout),
+            prefix,
+            vocabulary.fingerprint,
+        ]
         key = hashlib.sha256(json.dumps([contents, recipe], sort_keys=True).encode()).hexdigest()
         if TokenCache.is_at(folder := _home() / key[:24]):
             return TokenCache(folder)
@@ -106,7 +118,9 @@ class Source:
         """Runs the task each time: nothing short of that shows whether its code or its files have changed."""
         bridge = self.seqio_bridge()
         task = bridge.find_task(self.task)
-        splits = {split: bridge.documents(task, split, vocabulary, prefix) for split in bridge.splits_of(task)}
+        splits = {
+            split: bridge.documents(task, split, vocabulary, prefix) for split in bridge.splits_of(task)
+        }
         return _build(splits, {}, vocabulary, prefix)
 
 

@@ -83,4 +83,7 @@ def _worth_going_on(
     if options.early_stopping is True:
         return (best_alive > -jnp.inf) & (worst_finished == -jnp.inf)
     at_longest = options.early_stopping == "never" and options.length_penalty > 0
-    return best_alive / options.length_divisor(jnp.float32(options.steps if at_longest else length)) > worst_finished
+    return (
+        best_alive / options.length_divisor(jnp.float32(options.steps if at_longest else length))
+        > worst_finished
+    )

@@ -35,7 +35,9 @@ class Hypotheses(NamedTuple):
 
 def empty_history(rows: int, options: DecodingOptions) -> Int[Array, "batch beams steps+1"]:
     """The start token, then -1 where nothing is written yet. Step N reads place N and writes N + 1."""
-    return jnp.full((rows, options.width, options.steps + 1), -1).at[..., 0].set(options.decoder_start_token_id)
+    return (
+        jnp.full((rows, options.width, options.steps + 1), -1).at[..., 0].set(options.decoder_start_token_id)
+    )
 
 
 def is_end(tokens: Int[Array, "*shape"], options: DecodingOptions) -> Bool[Array, "*shape"]:

@@ -14,9 +14,13 @@ _DEFAULT_STEPS = 20
 _UNIMPLEMENTED: dict[str, Any] = {
     **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups"], 1),
     **dict.fromkeys(["encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "diversity_penalty"], 0),
-    **dict.fromkeys(["min_p", "top_h", "penalty_alpha", "renormalize_logits", "token_healing", "max_time"], 0),
+    **dict.fromkeys(
+        ["min_p", "top_h", "penalty_alpha", "renormalize_logits", "token_healing", "max_time"], 0
+    ),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"], ()),
-    **dict.fromkeys(["force_words_ids", "constraints", "exponential_decay_length_penalty", "dola_layers"], ()),
+    **dict.fromkeys(
+        ["force_words_ids", "constraints", "exponential_decay_length_penalty", "dola_layers"], ()
+    ),
     "watermarking_config": (),
 }
 
@@ -30,7 +34,9 @@ class DecodingOptions:
     num_beams: int = _option(1, "beams of the search; 1 is greedy")
     max_new_tokens: int | None = _option(None, "most tokens to write, the end token counted")
     min_new_tokens: int | None = _option(None, "fewest tokens to write before the end token")
-    max_length: int | None = _option(None, "max_new_tokens plus 1 for the start token; that option comes first")
+    max_length: int | None = _option(
+        None, "max_new_tokens plus 1 for the start token; that option comes first"
+    )
     min_length: int = _option(0, "min_new_tokens plus 1 for the start token; that option comes first")
     length_penalty: float = _option(1.0, "power of the length that divides a score; more favours longer")
     length_normalization: str = _option("transformers", "'t5x' takes (5 + length) / 6 for the length")
@@ -92,7 +98,9 @@ class DecodingOptions:
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(DecodingOptions))
 
 
-def resolve_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_size: int) -> DecodingOptions:
+def resolve_options(
+    defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_size: int
+) -> DecodingOptions:
     """The caller's options over a model's own. As in transformers, None switches a model's setting off."""
     for name in given:
         if name in _UNIMPLEMENTED:
@@ -106,7 +114,9 @@ def resolve_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab
         if not isinstance(ids, list | tuple) or not ids:
             raise UserError(f"{name} needs a list of token ids where it has {ids!r}.")
         if strays := [token for token in ids if type(token) is not int or not 0 <= token < vocab_size]:
-            raise UserError(f"{name} holds {strays[0]!r}; this model's token ids run from 0 to {vocab_size - 1}.")
+            raise UserError(
+                f"{name} holds {strays[0]!r}; this model's token ids run from 0 to {vocab_size - 1}."
+            )
         return tuple(ids)
 
     for name in {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"} & values.keys():

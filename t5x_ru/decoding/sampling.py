@@ -23,7 +23,9 @@ def perturb(
     scores: Float[Array, "batch *choices"], keys: Key[Array, "batch"], step: Int[Array, ""]
 ) -> Float[Array, "batch *choices"]:
     """Adds Gumbel noise, so that the largest values are a draw without replacement from softmax(scores)."""
-    return scores + jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, step), scores.shape[1:]))(keys)
+    return scores + jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, step), scores.shape[1:]))(
+        keys
+    )
 
 
 def sample(
@@ -53,7 +55,9 @@ def sample(
         jnp.broadcast_to(wanted[:, None], shape),
         stepper.start(options.width, options.steps),
     )
-    state = jax.lax.while_loop(lambda state: state.growing.any() & (state.step < options.steps), advance, state)
+    state = jax.lax.while_loop(
+        lambda state: state.growing.any() & (state.step < options.steps), advance, state
+    )
     tokens = state.history[..., 1:]
     lengths = (tokens >= 0).sum(-1)
     scores = state.log_probabilities / options.length_divisor(jnp.maximum(lengths, 1).astype(jnp.float32))

@@ -17,7 +17,11 @@ def read_predictions(path: Path, documents: Sequence[str], layout: Layout) -> li
         raise UserError(f"{path} has {len(rows)} predictions for {len(documents)} examples. {remedy}")
     for row, document in zip(rows, documents, strict=True):
         if not row.has(PREDICTION_FIELD):
-            raise UserError(f"{row.place}: no field {PREDICTION_FIELD!r}; give the output of `t5x-ru summarize`.")
+            raise UserError(
+                f"{row.place}: no field {PREDICTION_FIELD!r}; give the output of `t5x-ru summarize`."
+            )
         if row.has(layout.source_field) and row.text(layout.source_field) != document:
-            raise UserError(f"{row.place}: its {layout.source_field!r} is not that of the same example. {remedy}")
+            raise UserError(
+                f"{row.place}: its {layout.source_field!r} is not that of the same example. {remedy}"
+            )
     return [row.text(PREDICTION_FIELD) for row in rows]

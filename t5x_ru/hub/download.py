@@ -22,7 +22,9 @@ def download(name: str, revision: str | None = None) -> Path:
         raise UserError(f"{name} does not exist; {_KINDS}.")
 
     def fetch(*patterns: str) -> Path:
-        return Path(str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))))
+        return Path(
+            str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        )
 
     try:
         folder = fetch(CONFIG_FILE, GENERATION_FILE, *vocabulary.FILES)

@@ -30,7 +30,9 @@ def export(saved: SavedModel, out: Path, overwrite: bool = False) -> None:
     if not out.is_dir():
         raise UserError(f"{out} is a file; choose a new folder for the export.")
     if not overwrite:
-        raise UserError(f"{out} is not empty; choose a new folder, or replace the model in it with --overwrite.")
+        raise UserError(
+            f"{out} is not empty; choose a new folder, or replace the model in it with --overwrite."
+        )
     with tempfile.TemporaryDirectory(prefix=".export", dir=out) as staging:
         _write(saved, Path(staging))
         written = {path.replace(out / path.name) for path in sorted(Path(staging).iterdir())}
@@ -46,7 +48,10 @@ def _write(saved: SavedModel, folder: Path) -> None:
     config, parameters = family.for_export(saved.config, parameters)
     tensors = dict(write_tensors(parameters, family.weight_map(config), config))
     safetensors.numpy.save_file(tensors, folder / SAFETENSORS_FILES[0], metadata={"format": "pt"})
-    settings = family.write_config(config) | {"is_encoder_decoder": True, OWN_SETTINGS: {"prefix": saved.prefix}}
+    settings = family.write_config(config) | {
+        "is_encoder_decoder": True,
+        OWN_SETTINGS: {"prefix": saved.prefix},
+    }
     write_json(folder / CONFIG_FILE, settings)
     write_json(folder / GENERATION_FILE, {"pad_token_id": config.pad_id} | saved.decoding)
     saved.vocabulary.save(folder, saved.max_input_tokens)
@@ -54,8 +59,14 @@ def _write(saved: SavedModel, folder: Path) -> None:
 
 
 def _model_card(saved: SavedModel) -> str:
-    source = importlib.resources.files("t5x_ru.hub").joinpath("model_card.md.jinja").read_text(encoding="utf-8")
+    source = (
+        importlib.resources.files("t5x_ru.hub").joinpath("model_card.md.jinja").read_text(encoding="utf-8")
+    )
     template = jinja2.Template(
-        source, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+        source,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
     )
     return template.render(model=saved, parameters=count_parameters(saved.config), prefix=repr(saved.prefix))

@@ -59,7 +59,9 @@ def open_hub_folder(folder: Path, name: str) -> SavedModel:
     followed, missed = split_settings(generation)
     if missed:
         listed = ", ".join(f"{setting}={value}" for setting, value in missed.items())
-        log.warning("%s asks for %s, which t5x_ru lacks; transformers may summarize differently.", name, listed)
+        log.warning(
+            "%s asks for %s, which t5x_ru lacks; transformers may summarize differently.", name, listed
+        )
     vocabulary = Vocabulary.load(folder)
     return SavedModel(
         name=name,

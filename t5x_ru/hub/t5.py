@@ -33,7 +33,9 @@ _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight
 def read_config(settings: dict[str, Any], tensors: Tensors) -> ModelConfig:
     fields = {ours: settings.get(theirs, default) for ours, (theirs, default) in _FIELDS.items()}
     kind = str(settings.get("feed_forward_proj", "relu"))
-    activation = settings.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+    activation = settings.get(
+        "dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+    )
     activation = _SYNONYMS.get(activation, activation)
     require_choice("The activation", activation, _ACTIVATIONS)
     # transformers 5 writes `tie_word_embeddings: true` for every T5. The tensors tell the truth.
@@ -73,7 +75,9 @@ def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig
         return config, parameters
     head = parameters["embedding.table" if config.tie_embeddings else "head.table"]
     head = head * config.embed_dim**-0.5 if config.scale_output else head
-    return dataclasses.replace(config, tie_embeddings=False, scale_output=False), parameters | {"head.table": head}
+    return dataclasses.replace(config, tie_embeddings=False, scale_output=False), parameters | {
+        "head.table": head
+    }
 
 
 def weight_map(config: ModelConfig) -> WeightMap:
@@ -89,7 +93,11 @@ def weight_map(config: ModelConfig) -> WeightMap:
             names[f"{stack}.layers.{ours}_norm.scale"] = f"{block}.layer_norm.weight"
             for matrix, letter in matrices.items():
                 names[f"{stack}.layers.{ours}.{matrix}.kernel"] = f"{block}.{theirs}.{letter}.weight"
-        names[f"{stack}.position_bias.table"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        names[f"{stack}.position_bias.table"] = (
+            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        )
         names[f"{stack}.final_norm.scale"] = f"{stack}.final_layer_norm.weight"
     aliases = dict.fromkeys([*_EMBEDDING_COPIES, *[_HEAD] * config.tie_embeddings], _EMBEDDING)
-    return WeightMap(names, aliases, dead=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",))
+    return WeightMap(
+        names, aliases, dead=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
+    )

@@ -45,7 +45,9 @@ def same_tensor(first: Tensor, second: Tensor) -> bool:
 def _paths(folder: Path, single: str, index: str) -> list[Path]:
     if (folder / single).is_file():
         return [folder / single]
-    paths = sorted({folder / Path(name).name for name in read_json(folder / index).get("weight_map", {}).values()})
+    paths = sorted(
+        {folder / Path(name).name for name in read_json(folder / index).get("weight_map", {}).values()}
+    )
     if missing := [path for path in paths if not path.is_file()]:
         raise UserError(f"{missing[0]} is listed in {index} and does not exist; fetch the model again.")
     return paths
@@ -71,7 +73,9 @@ def _pytorch(path: Path) -> Iterator[tuple[str, Tensor]]:
     try:
         import torch
     except ImportError:
-        raise UserError(f"Reading {path.name} takes PyTorch; run `pip install torch` beside t5x_ru.") from None
+        raise UserError(
+            f"Reading {path.name} takes PyTorch; run `pip install torch` beside t5x_ru."
+        ) from None
 
     def read(name: str, tensor: Any) -> np.ndarray:
         if not tensor.is_floating_point():
@@ -84,7 +88,9 @@ def _pytorch(path: Path) -> Iterator[tuple[str, Tensor]]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError):
         state = None
     if not isinstance(state, dict) or not all(torch.is_tensor(value) for value in state.values()):
-        raise UserError(f"{path} is cut off, or holds more than weights and is not safe to open; fetch it again.")
+        raise UserError(
+            f"{path} is cut off, or holds more than weights and is not safe to open; fetch it again."
+        )
     for name, tensor in state.items():
         yield name, Tensor(tuple(tensor.shape), functools.partial(read, name, tensor))
 

@@ -25,7 +25,9 @@ def match_tensors(tensors: Tensors, weights: WeightMap, config: ModelConfig, mod
     for alias, name in weights.aliases.items():
         copy = found.pop(alias, None)
         if copy and found.setdefault(name, copy) is not copy and not same_tensor(found[name], copy):
-            raise UserError(f"{model}: {alias} differs from {name}, and only one shared embedding is supported.")
+            raise UserError(
+                f"{model}: {alias} differs from {name}, and only one shared embedding is supported."
+            )
     expected = tensor_shapes(weights, config)
     remedy = "config.json and the weights do not belong together"
     for problem, names in ("lacks", expected.keys() - found), ("has the unused", found.keys() - expected):
@@ -58,13 +60,17 @@ def read_parameters(tensors: Tensors, weights: WeightMap, config: ModelConfig, s
     return parameters
 
 
-def write_tensors(parameters: Parameters, weights: WeightMap, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+def write_tensors(
+    parameters: Parameters, weights: WeightMap, config: ModelConfig
+) -> Iterator[tuple[str, np.ndarray]]:
     for name, value in parameters.items():
         for theirs, part in _unstacked(name, np.asarray(value), weights, config):
             yield theirs, np.ascontiguousarray(part)
 
 
-def _unstacked(name: str, whole: np.ndarray, weights: WeightMap, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+def _unstacked(
+    name: str, whole: np.ndarray, weights: WeightMap, config: ModelConfig
+) -> Iterator[tuple[str, np.ndarray]]:
     """Views of one of our parameters, under the names and in the shapes that transformers gives them."""
     for layer, part in enumerate(whole if is_stacked(name) else [whole]):
         if name in VOCABULARY_TABLES:

@@ -25,7 +25,9 @@ class Dropout:
         offset = (jnp.uint32(index) + 1) * jnp.uint32(_GOLDEN_RATIO)
         return Dropout(self.rate, _scramble(_scramble(jnp.uint32(self.seed)) + offset))
 
-    def __call__(self, x: Float[Array, "*shape"], shape: tuple[int, ...] | None = None) -> Float[Array, "*shape"]:
+    def __call__(
+        self, x: Float[Array, "*shape"], shape: tuple[int, ...] | None = None
+    ) -> Float[Array, "*shape"]:
         """Zeroes values at `rate` and scales up the rest. A mask of a smaller `shape` is broadcast."""
         if not self.rate:
             return x

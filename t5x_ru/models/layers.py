@@ -18,7 +18,9 @@ MASKED = -1e30  # finite, so that a row with nothing to attend to stays free of 
 def contract(equation: str, left: Array, right: Array, result: jnp.dtype | None = None) -> Array:
     """An einsum in the type of `left`. Float32 means float32, which accelerators would otherwise round."""
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(equation, left, right.astype(left.dtype), precision=precision, preferred_element_type=result)
+    return jnp.einsum(
+        equation, left, right.astype(left.dtype), precision=precision, preferred_element_type=result
+    )
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> Float[Array, "rows columns"]:
@@ -26,7 +28,9 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> Float[Array, "
 
 
 class Dense(nnx.Module):
-    def __init__(self, shape: tuple[int, int], axes: tuple[str, str], rngs: nnx.Rngs, gain: float = 1.0) -> None:
+    def __init__(
+        self, shape: tuple[int, int], axes: tuple[str, str], rngs: nnx.Rngs, gain: float = 1.0
+    ) -> None:
         self.kernel = nnx.Param(normal(rngs, shape, gain * shape[0] ** -0.5), axes=axes)
 
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
@@ -50,7 +54,9 @@ class TokenTable(nnx.Module):
     def __init__(self, config: ModelConfig, std: float, rngs: nnx.Rngs) -> None:
         self.size = config.vocab_size
         table = normal(rngs, (config.padded_vocab_size, config.embed_dim), std)
-        self.table = nnx.Param(jnp.where(self._is_token(len(table))[:, None], table, 0), axes=("vocab", "embed"))
+        self.table = nnx.Param(
+            jnp.where(self._is_token(len(table))[:, None], table, 0), axes=("vocab", "embed")
+        )
 
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return self.table[...].at[tokens].get(mode="promise_in_bounds")

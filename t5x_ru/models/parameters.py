@@ -26,7 +26,9 @@ def is_stacked(name: str) -> bool:
 def assemble(config: ModelConfig, parameters: Mapping[str, jax.Array]) -> Transformer:
     """The model that holds these parameters. Nothing is copied."""
     skeleton = _skeleton(config)
-    return jax.tree.unflatten(jax.tree.structure(skeleton), [parameters[name] for name in _variables(skeleton)])
+    return jax.tree.unflatten(
+        jax.tree.structure(skeleton), [parameters[name] for name in _variables(skeleton)]
+    )
 
 
 def parameter_shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None) -> Shapes:
@@ -36,7 +38,9 @@ def parameter_shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None)
     for name, variable in _variables(_skeleton(config)).items():
         axes = [None] * is_stacked(name) + [axis if axis in split else None for axis in variable.axes]
         (value,) = jax.tree.leaves(variable)
-        shapes[name] = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=mesh and sharding_of(mesh, *axes))
+        shapes[name] = jax.ShapeDtypeStruct(
+            value.shape, value.dtype, sharding=mesh and sharding_of(mesh, *axes)
+        )
     return shapes
 
 

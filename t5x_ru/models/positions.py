@@ -36,7 +36,9 @@ class RelativeBias(nnx.Module):
     def by_offset(self, length: int) -> Float[Array, "heads offsets"]:
         """The bias of the offsets from 1 - length to length."""
         table = self.table[...]
-        return table[bucket_of(np.arange(1 - length, length + 1), len(table), self.max_distance, self.causal)].T
+        return table[
+            bucket_of(np.arange(1 - length, length + 1), len(table), self.max_distance, self.causal)
+        ].T
 
     def __call__(self, length: int) -> Float[Array, "heads length length"]:
         """The bias of every pair. It serves packed rows too, since offsets within an example stay the same."""

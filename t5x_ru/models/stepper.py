@@ -31,11 +31,15 @@ class TransformerStepper:
         self._compute = compute
         self._visible = segments[:, None, :] > 0
         if compute.encode_rows_singly:
-            memory = jax.lax.map(lambda row: model.encode(*row, compute)[0], (inputs[:, None], segments[:, None]))
+            memory = jax.lax.map(
+                lambda row: model.encode(*row, compute)[0], (inputs[:, None], segments[:, None])
+            )
         else:
             memory = model.encode(inputs, segments, compute)
         # Slicing and converting weights here keeps both out of the loop.
-        self._model = jax.tree.map(lambda weight: _for_products(weight, compute), model, is_leaf=_is_matrix_module)
+        self._model = jax.tree.map(
+            lambda weight: _for_products(weight, compute), model, is_leaf=_is_matrix_module
+        )
         stacked = self._model.decoder.layers
         self._layers: list[Layer] = [_unstack(stacked, index) for index in range(model.decoder.depth)]
         self._memory = [layer.cross_attention.keys_and_values(memory) for layer in self._layers]
@@ -52,7 +56,9 @@ class TransformerStepper:
         ancestors = cache.ancestors.at[:, :, step].set(jnp.arange(beams))
         own_slots = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
         offsets = self._model.decoder.position_bias.by_offset(steps)
-        bias = jnp.repeat(jax.lax.dynamic_slice_in_dim(offsets, steps - 1 - step, steps, axis=1), beams, axis=1)
+        bias = jnp.repeat(
+            jax.lax.dynamic_slice_in_dim(offsets, steps - 1 - step, steps, axis=1), beams, axis=1
+        )
         written: list[tuple[Heads, Heads]] = []
 
         def read_self(attention: Attention, x: Hidden) -> Hidden:
@@ -81,7 +87,9 @@ def _is_matrix_module(node: object) -> bool:
 
 
 def _for_products(node: object, compute: Compute) -> object:
-    return jax.tree.map(lambda weight: weight.astype(compute.dtype), node) if _is_matrix_module(node) else node
+    return (
+        jax.tree.map(lambda weight: weight.astype(compute.dtype), node) if _is_matrix_module(node) else node
+    )
 
 
 def _unstack(layers: Layer, index: int) -> Layer:

@@ -32,7 +32,9 @@ class Layer(nnx.Module):
         self.feed_forward_norm = RMSNorm(config)
         self.feed_forward = FeedForward(config, rngs)
 
-    def __call__(self, x: Hidden, read_self: Reader, read_memory: Reader, dropout: Dropout = NO_DROPOUT) -> Hidden:
+    def __call__(
+        self, x: Hidden, read_self: Reader, read_memory: Reader, dropout: Dropout = NO_DROPOUT
+    ) -> Hidden:
         x += dropout.fork(0)(read_self(self.self_attention, self.self_attention_norm(x)))
         if self.is_decoder:
             x += dropout.fork(1)(read_memory(self.cross_attention, self.cross_attention_norm(x)))
@@ -96,12 +98,18 @@ class Transformer(nnx.Module):
         memory = self.encode(batch.inputs, batch.input_segments, compute, dropout.fork(0))
         with jax.named_scope("decoder"):
             x = self.embed(self._previous_tokens(batch.targets, batch.target_segments), compute)
-            x = self.decoder(x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments))
+            x = self.decoder(
+                x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments)
+            )
         return self.logits(x)
 
     @jax.named_scope("encoder")
     def encode(
-        self, inputs: Int[Array, "batch length"], segments: Segments, compute: Compute, dropout: Dropout = NO_DROPOUT
+        self,
+        inputs: Int[Array, "batch length"],
+        segments: Segments,
+        compute: Compute,
+        dropout: Dropout = NO_DROPOUT,
     ) -> Hidden:
         return self.encoder(self.embed(inputs, compute), segments, compute, dropout)
 
@@ -114,7 +122,9 @@ class Transformer(nnx.Module):
             x = (x.astype(jnp.float32) * self.config.embed_dim**-0.5).astype(x.dtype)
         return (self.embedding if self.head is None else self.head).logits(x)
 
-    def _previous_tokens(self, targets: Int[Array, "batch length"], segments: Segments) -> Int[Array, "batch length"]:
+    def _previous_tokens(
+        self, targets: Int[Array, "batch length"], segments: Segments
+    ) -> Int[Array, "batch length"]:
         """The targets moved one place right, with the start token at the head of each example."""
         previous_segments = jnp.pad(segments[:, :-1], ((0, 0), (1, 0)))
         return jnp.where(segments == previous_segments, jnp.roll(targets, 1, axis=1), self.config.start_id)

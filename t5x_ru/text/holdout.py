@@ -39,7 +39,9 @@ def write_splits(data: str, layout: Layout, out: Path, held_out: int) -> dict[st
     def rows_of(split: str) -> Iterable[Row]:
         if split != TRAIN and split in files:
             return read_rows(files[split], layout.encoding)
-        return (row for row in read_rows(files[TRAIN], layout.encoding) if drawn.get(key(row), TRAIN) == split)
+        return (
+            row for row in read_rows(files[TRAIN], layout.encoding) if drawn.get(key(row), TRAIN) == split
+        )
 
     with staged_folder(out) as folder:
         return {

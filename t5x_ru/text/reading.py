@@ -102,7 +102,9 @@ def read_texts(paths: Iterable[Path], layout: Layout) -> Iterator[str]:
     for path in paths:
         if not is_table(path):
             with _open(path) as stream:
-                yield from (clean_text(line, place) for place, line in _lines(stream, str(path), layout.encoding))
+                yield from (
+                    clean_text(line, place) for place, line in _lines(stream, str(path), layout.encoding)
+                )
             continue
         for row in read_rows([path], layout.encoding):
             yield row.text(layout.source_field)
@@ -146,7 +148,9 @@ def _lines(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[tuple
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}; try utf-8, utf-16 or cp1251.") from None
     except UnicodeError:
-        raise UserError(f"{name} is not valid {encoding} text; set --encoding, or save it as UTF-8.") from None
+        raise UserError(
+            f"{name} is not valid {encoding} text; set --encoding, or save it as UTF-8."
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{name} is not a whole gzip file ({error}); fetch or compress it again.") from None
 
@@ -162,7 +166,9 @@ def _detect_encoding(stream: IO[bytes]) -> str:
 
 def _check_size(characters: int, place: str) -> None:
     if characters > MAX_DOCUMENT_CHARACTERS:
-        raise UserError(f"{place}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it.")
+        raise UserError(
+            f"{place}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it."
+        )
 
 
 def _parse(line: str, place: str) -> dict[str, Any]:

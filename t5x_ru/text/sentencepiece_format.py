@@ -19,7 +19,9 @@ def sentinels(count: int = SENTINEL_COUNT) -> list[str]:
     return [f"<extra_id_{number}>" for number in reversed(range(count))]
 
 
-def convert(content: bytes, name: str, extra_ids: int = SENTINEL_COUNT) -> tuple[dict[str, Any], dict[str, str]]:
+def convert(
+    content: bytes, name: str, extra_ids: int = SENTINEL_COUNT
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns the tokenizer's definition, and its special tokens by role. Missing sentinels are appended."""
     proto = pb.ModelProto()
     try:

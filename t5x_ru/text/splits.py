@@ -74,7 +74,9 @@ def training_files(data: str) -> list[Path]:
 
 def require_training_split(available: Collection[str], data: str) -> None:
     if TRAIN not in available:
-        raise UserError(f"{data} has no train split, only {', '.join(available)}; add one, or give a lone file.")
+        raise UserError(
+            f"{data} has no train split, only {', '.join(available)}; add one, or give a lone file."
+        )
 
 
 def _split_in_name(file: Path) -> str | None:

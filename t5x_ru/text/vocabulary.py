@@ -94,12 +94,18 @@ class Vocabulary:
             definition, roles = sentencepiece_format.convert(pieces, str(folder / _SENTENCEPIECE), extra_ids)
             definition = _with_added_tokens(definition, settings, optional(_ADDED_FILE), folder)
         else:
-            raise UserError(f"{folder} has neither {_DEFINITION} nor {_SENTENCEPIECE}; add the tokenizer files.")
+            raise UserError(
+                f"{folder} has neither {_DEFINITION} nor {_SENTENCEPIECE}; add the tokenizer files."
+            )
         named = {role: settings.get(role) or token for role, token in roles.items()}
-        roles = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
+        roles = {
+            role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
+        }
         tidy = bool(settings.get("clean_up_tokenization_spaces")) and "merges" not in definition["model"]
         length = settings.get("model_max_length")
-        length = length if type(length) is int and length < 10**6 else None  # transformers writes 1e30 for none
+        length = (
+            length if type(length) is int and length < 10**6 else None
+        )  # transformers writes 1e30 for none
         return cls(definition, roles, tidy_spaces=tidy, sentencepiece=pieces, max_length=length)
 
     def save(self, folder: Path, max_length: int | None = None) -> None:
@@ -163,7 +169,12 @@ def _guarded_pre_tokenizer(definition: dict[str, Any], special: Iterable[str]) -
         return existing
     tails = [re.escape(token[1:]) for token in sorted(special) if token.startswith("<")]
     pattern = f"<(?={'|'.join([*tails, '0x[0-9A-F]{2}>'])})"
-    guard = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "MergedWithPrevious", "invert": False}
+    guard = {
+        "type": "Split",
+        "pattern": {"Regex": pattern},
+        "behavior": "MergedWithPrevious",
+        "invert": False,
+    }
     steps = existing.get("pretokenizers", [existing]) if existing else []
     return {"type": "Sequence", "pretokenizers": steps if guard in steps else [*steps, guard]}
 
@@ -199,5 +210,7 @@ def _with_added_tokens(
         if tokenizer.token_to_id(token["content"]) is None:
             tokenizer.add_tokens([AddedToken(**token)])
         if tokenizer.token_to_id(token["content"]) != token_id:
-            raise UserError(f"{folder}: the token {token['content']} cannot take id {token_id}; add a {_DEFINITION}.")
+            raise UserError(
+                f"{folder}: the token {token['content']} cannot take id {token_id}; add a {_DEFINITION}."
+            )
     return definition | {"added_tokens": json.loads(tokenizer.to_str())["added_tokens"]}

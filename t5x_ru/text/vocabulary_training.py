@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 MASK, SENTENCE_MASK = "<mask>", "<mask_1>"
 MIN_SIZE, MAX_SIZE = 600, 1_000_000  # reserved ids, bytes and the alphabet take most of the least
 _RUSSIAN = "абвгдеёжзийклмнопрстуфхцчшщъыьэюя"
-_ALPHABET = _RUSSIAN + _RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
+_ALPHABET = (
+    _RUSSIAN + _RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
+)
 _FRAGMENT = re.compile(r".{1,1000}(?= |$)|.{1,1000}")
 _SAMPLE_FRAGMENTS = 1_000_000
 
@@ -30,7 +32,9 @@ def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
     bytes and the learnt pieces. The last hundred are sentinels, `<extra_id_0>` at the very end.
     """
     if not MIN_SIZE <= size <= MAX_SIZE:
-        raise UserError(f"--size must be from {MIN_SIZE} to {MAX_SIZE:,}, not {size}; 8000 to 32000 is usual.")
+        raise UserError(
+            f"--size must be from {MIN_SIZE} to {MAX_SIZE:,}, not {size}; 8000 to 32000 is usual."
+        )
     fragments = _sample(_fragments(texts))
     if not fragments:
         raise UserError("The data holds no text to learn a vocabulary from; check --data and --source-field.")

@@ -75,7 +75,9 @@ class Checkpoints:
         checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
 
         def save(state: State, progress: Progress) -> None:
-            items: dict[str, Any] = {item: ocp.args.StandardSave(part) for item, part in state._asdict().items()}
+            items: dict[str, Any] = {
+                item: ocp.args.StandardSave(part) for item, part in state._asdict().items()
+            }
             items["progress"] = ocp.args.JsonSave(dataclasses.asdict(progress))
             checkpointer.save((self.folder / str(progress.step)).absolute(), args=ocp.args.Composite(**items))
 

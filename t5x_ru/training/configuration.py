@@ -69,12 +69,19 @@ def read_request(
         gin.bind_parameter(f"%{name}", value)
     macros = _macros()
     # Read last, since a file may define one macro by another that the command line sets.
-    layers = [macros, *({name: macros[name] for name in names if name in macros} for names in (bindings or {}, flags))]
+    layers = [
+        macros,
+        *({name: macros[name] for name in names if name in macros} for names in (bindings or {}, flags)),
+    ]
     given = overlay(*layers)
     check_macros(given)
     architecture = gin.get_bindings(Architecture)
     # A model file states every size. What it leaves out has Architecture's default, not the tiny model's.
-    if all(name in architecture for name, field in _ARCHITECTURE_FIELDS.items() if field.default is dataclasses.MISSING):
+    if all(
+        name in architecture
+        for name, field in _ARCHITECTURE_FIELDS.items()
+        if field.default is dataclasses.MISSING
+    ):
         default_architecture = {}
     return Request(given, architecture, defaults, default_architecture)
 
@@ -136,7 +143,9 @@ def _explain(error: Exception, source: str) -> str:
 def _macros() -> Macros:
     """Our macros that have a value. One of the user's own must be in use, or it is a misspelling."""
     config = gin.config._CONFIG  # gin has no public list of what is bound
-    defined = {scope: values["value"] for (scope, selector), values in config.items() if selector == "gin.macro"}
+    defined = {
+        scope: values["value"] for (scope, selector), values in config.items() if selector == "gin.macro"
+    }
     used = {"/".join(use.scopes) for use in gin.config.iterate_references(config, to=gin.config.macro)}
     for name in sorted(defined.keys() - used - set(MACRO_NAMES)):
         raise UserError(f"There is no setting {name}; {suggest(name, [*MACRO_NAMES, *_QUALIFIED_FIELDS])}")

@@ -67,7 +67,9 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
         _deferred_signals() as signals,
         run.checkpoints.writer() as save,
         metrics_writer(run.path, done) as write,
-        prefetched_batches(plan.stream, range(done, last), rows, settings.num_microbatches, trainer.mesh) as batches,
+        prefetched_batches(
+            plan.stream, range(done, last), rows, settings.num_microbatches, trainer.mesh
+        ) as batches,
         progress_bar("Training", last, done) as advance,
     ):
         meter = Meter()
@@ -84,7 +86,10 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
             # A line ends at every checkpoint, so that a resumed run logs what an unbroken one would.
             if not (saving or validating or step == 1 or _due(step, settings.log_period)):
                 continue
-            write(step, {"epoch": step * rows / plan.stream.rows_per_epoch, "learning_rate": rate} | meter.read())
+            write(
+                step,
+                {"epoch": step * rows / plan.stream.rows_per_epoch, "learning_rate": rate} | meter.read(),
+            )
             if not bars_are_shown():
                 log.info("Step %d of %d: %s", step, last, meter.status)
 

@@ -37,14 +37,18 @@ class Meter:
         seconds = time.perf_counter() - self._start
         sound = [step for step in self._finished if math.isfinite(step.gradient_norm)]
         targets = sum(int(step.target_tokens) for step in sound)
-        loss = sum(float(step.loss) * int(step.target_tokens) for step in sound) / targets if sound else math.nan
+        loss = (
+            sum(float(step.loss) * int(step.target_tokens) for step in sound) / targets if sound else math.nan
+        )
         speed = sum(int(step.input_tokens) + int(step.target_tokens) for step in self._finished) / seconds
         self.status = f"loss {loss:.3f}, {speed:,.0f} tokens/s"
         if skipped := len(self._finished) - len(sound):
             log.warning("%d steps were skipped, as their gradient was not finite.", skipped)
         return {
             "loss": loss,
-            "gradient_norm": sum(float(step.gradient_norm) for step in sound) / len(sound) if sound else math.nan,
+            "gradient_norm": sum(float(step.gradient_norm) for step in sound) / len(sound)
+            if sound
+            else math.nan,
             "tokens_per_second": speed,
         }
 

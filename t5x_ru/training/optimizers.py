@@ -48,7 +48,10 @@ class Optimizer:
     weight_decay: float = 0.0  # decoupled, and only of matrices
 
     def init(self, parameters: Parameters) -> Statistics:
-        return {name: _by_layer(name, RULES[self.name].direction.init)(value) for name, value in parameters.items()}
+        return {
+            name: _by_layer(name, RULES[self.name].direction.init)(value)
+            for name, value in parameters.items()
+        }
 
     def shapes(self, parameters: Shapes, mesh: jax.sharding.Mesh) -> Statistics:
         """Where the statistics lie: like their parameter if they have its shape, else on every device."""
@@ -58,7 +61,9 @@ class Optimizer:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         states = jax.eval_shape(self.init, parameters)
-        return {name: jax.tree.map(functools.partial(place, parameters[name]), states[name]) for name in states}
+        return {
+            name: jax.tree.map(functools.partial(place, parameters[name]), states[name]) for name in states
+        }
 
     @jax.named_scope("optimizer")
     def update(
@@ -70,7 +75,9 @@ class Optimizer:
             )
             for name in parameters
         }
-        return {name: new for name, (new, _) in results.items()}, {name: s for name, (_, s) in results.items()}
+        return {name: new for name, (new, _) in results.items()}, {
+            name: s for name, (_, s) in results.items()
+        }
 
     def _update_one(
         self, name: str, rate: Float[Array, ""], weights: Weights, state: Any, gradient: Weights

@@ -39,15 +39,21 @@ class Origin:
 def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Origin:
     if name := macros.get("INITIAL_CHECKPOINT_PATH"):
         saved = open_model(name)
-        _require_architecture(request, saved.config, f"{name} has", "--init brings its own, so leave the model file out.")
+        _require_architecture(
+            request, saved.config, f"{name} has", "--init brings its own, so leave the model file out."
+        )
         base_model = saved.training.get("base_model") if Path(name).expanduser().exists() else name
-        return Origin(saved.config, saved.vocabulary, saved.read_parameters, saved.prefix, base_model=base_model)
+        return Origin(
+            saved.config, saved.vocabulary, saved.read_parameters, saved.prefix, base_model=base_model
+        )
     if "VOCABULARY" in macros:
         vocabulary = Vocabulary.load(macros["VOCABULARY"])
     elif cache:
         vocabulary = cache.vocabulary
     else:
-        raise UserError("Give a model to start from with --init MODEL, or a vocabulary for a new one with --vocab FILE.")
+        raise UserError(
+            "Give a model to start from with --init MODEL, or a vocabulary for a new one with --vocab FILE."
+        )
     if not request.architecture:
         log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
     config = ModelConfig(
@@ -81,7 +87,9 @@ def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
 def _require_architecture(request: Request, config: ModelConfig, subject: str, remedy: str) -> None:
     for name, value in request.architecture.items():
         if getattr(config, name) != value:
-            raise UserError(f"{subject} Architecture.{name} {getattr(config, name)!r}, not {value!r}; {remedy}")
+            raise UserError(
+                f"{subject} Architecture.{name} {getattr(config, name)!r}, not {value!r}; {remedy}"
+            )
 
 
 def _same_place(first: str, second: str) -> bool:

@@ -52,7 +52,9 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     stored = run.manifest() if run.checkpoints.steps() else None
     macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
     if stored:
-        macros["TASK_FEATURE_LENGTHS"] = stored.settings["TASK_FEATURE_LENGTHS"] | macros["TASK_FEATURE_LENGTHS"]
+        macros["TASK_FEATURE_LENGTHS"] = (
+            stored.settings["TASK_FEATURE_LENGTHS"] | macros["TASK_FEATURE_LENGTHS"]
+        )
         _require_same_settings(macros, stored, run)
     layout = Layout(macros["SOURCE_FIELD"], macros["TARGET_FIELD"], macros.get("ENCODING"))
     source = Source(macros.get("DATA"), macros.get("MIXTURE_OR_TASK_NAME"), macros["MODULE_IMPORTS"], layout)
@@ -84,9 +86,13 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     held_out = cache.splits.get(VALIDATION)
     validation = None
     if held_out and settings.eval_period:
-        validation = Validation(held_out, settings.eval_examples, lengths, vocabulary, options, settings.best_metric)
+        validation = Validation(
+            held_out, settings.eval_examples, lengths, vocabulary, options, settings.best_metric
+        )
     elif settings.eval_period:
-        log.warning("%s has no validation examples, so the run is not scored, and its model is the latest.", source)
+        log.warning(
+            "%s has no validation examples, so the run is not scored, and its model is the latest.", source
+        )
     _describe_data(train, lengths)
     if stored:
         _describe_changes(settings, stored)
@@ -154,7 +160,9 @@ def _training_split(cache: TokenCache, source: Source) -> CachedSplit:
 def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:
     for name in _FIXED:
         if macros[name] != stored.settings[name]:
-            raise UserError(f"{run.path} has {name} {stored.settings[name]!r}, not {macros[name]!r}; {_remedy(run)}")
+            raise UserError(
+                f"{run.path} has {name} {stored.settings[name]!r}, not {macros[name]!r}; {_remedy(run)}"
+            )
 
 
 def _remedy(run: RunFolder) -> str:
@@ -178,4 +186,7 @@ def _describe_changes(settings: Settings, stored: Manifest) -> None:
             log.info("%s changes from %r to %r.", name, stored.settings.get(name), value)
     extended = settings.train_steps > max(settings.decay_steps, stored.settings["TRAIN_STEPS"])
     if extended and settings.schedule in ("linear", "cosine"):
-        log.info("From step %d on, the rate stays at its final value; DECAY_STEPS moves that.", settings.decay_steps)
+        log.info(
+            "From step %d on, the rate stays at its final value; DECAY_STEPS moves that.",
+            settings.decay_steps,
+        )

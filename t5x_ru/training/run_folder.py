@@ -56,7 +56,9 @@ class RunFolder:
         try:
             return Manifest(**stored | {"model": ModelConfig(**stored["model"])})
         except (KeyError, TypeError) as error:
-            raise UserError(f"{self.path / MANIFEST_FILE} is damaged ({error}); restore it from a good copy.") from None
+            raise UserError(
+                f"{self.path / MANIFEST_FILE} is damaged ({error}); restore it from a good copy."
+            ) from None
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.path / "vocabulary")
@@ -86,7 +88,9 @@ class RunFolder:
         if self.exists():
             self._acquire()
         elif self.path.exists() and not (self.path.is_dir() and all(map(_is_stray, self.path.iterdir()))):
-            raise UserError(f"{self.path} exists and is not a run folder; choose a new or empty folder for --out.")
+            raise UserError(
+                f"{self.path} exists and is not a run folder; choose a new or empty folder for --out."
+            )
         try:
             yield
         finally:
@@ -96,8 +100,12 @@ class RunFolder:
         if not self._lock.is_locked:
             self._acquire()
             if self.exists():
-                raise UserError(f"Another process has just started a run in {self.path}; choose another --out.")
-        write_json(self.path / MANIFEST_FILE, {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest))
+                raise UserError(
+                    f"Another process has just started a run in {self.path}; choose another --out."
+                )
+        write_json(
+            self.path / MANIFEST_FILE, {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
+        )
         write_file(self.path / GIN_FILE, gin_config)
         if not self.checkpoints.steps():
             with staged_folder(self.path / "vocabulary") as folder:
@@ -108,7 +116,9 @@ class RunFolder:
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            raise UserError(f"Another process is training in {self.path}; stop it, or choose another --out.") from None
+            raise UserError(
+                f"Another process is training in {self.path}; stop it, or choose another --out."
+            ) from None
 
 
 def _is_stray(path: Path) -> bool:

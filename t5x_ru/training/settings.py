@@ -121,7 +121,9 @@ class Settings:
         )
 
 
-_CHECKS: dict[str, Check] = {field.name.upper(): field.metadata["check"] for field in dataclasses.fields(Settings)}
+_CHECKS: dict[str, Check] = {
+    field.name.upper(): field.metadata["check"] for field in dataclasses.fields(Settings)
+}
 MACRO_NAMES = tuple(_CHECKS)
 
 

@@ -31,8 +31,12 @@ def divides(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> bool:
 def require_division(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> None:
     if not divides(rows, microbatches, mesh):
         shards = shard_count(mesh, "batch")
-        over = f"{shards} device{'s' * (shards > 1)}" + f" and {microbatches} microbatches" * (microbatches > 1)
-        raise UserError(f"BATCH_SIZE {rows} does not divide over {over}; make it a multiple of {shards * microbatches}.")
+        over = f"{shards} device{'s' * (shards > 1)}" + f" and {microbatches} microbatches" * (
+            microbatches > 1
+        )
+        raise UserError(
+            f"BATCH_SIZE {rows} does not divide over {over}; make it a multiple of {shards * microbatches}."
+        )
 
 
 def fitting_microbatches(
@@ -59,12 +63,19 @@ def activation_bytes(lengths: Lengths, config: ModelConfig, compute: Compute) ->
     feed_forward = block + config.mlp_dim * width * (8 if config.gated else 4)
 
     def attention(queries: int, keys: int) -> int:
-        return queries * (block + 2 * width * heads + keys * config.num_heads * (5 + width)) + keys * 2 * width * heads
+        return (
+            queries * (block + 2 * width * heads + keys * config.num_heads * (5 + width))
+            + keys * 2 * width * heads
+        )
 
     inputs, targets = lengths
     encoder = attention(inputs, inputs) + inputs * feed_forward
     decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
-    return config.encoder_layers * encoder + config.decoder_layers * decoder + 12 * targets * config.padded_vocab_size
+    return (
+        config.encoder_layers * encoder
+        + config.decoder_layers * decoder
+        + 12 * targets * config.padded_vocab_size
+    )
 
 
 def _round_up(length: float) -> int:

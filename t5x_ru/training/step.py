@@ -49,7 +49,10 @@ class Trainer:
         return State(parameters, self.optimizer.shapes(parameters, self.mesh))
 
     def start(self, parameters: Parameters) -> State:
-        return State(parameters, jax.jit(self.optimizer.init, out_shardings=shardings(self.shapes.optimizer))(parameters))
+        return State(
+            parameters,
+            jax.jit(self.optimizer.init, out_shardings=shardings(self.shapes.optimizer))(parameters),
+        )
 
     def step(self, state: State, batch: Batch, step: int, rate: float) -> tuple[State, Measures]:
         """Consumes `state`: its memory becomes that of the result."""
@@ -68,7 +71,9 @@ class Trainer:
 
     @functools.cached_property
     def _program(self) -> jax.stages.Wrapped:
-        return jax.jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), sharding_of(self.mesh)))
+        return jax.jit(
+            self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), sharding_of(self.mesh))
+        )
 
     def gradients(
         self, parameters: Parameters, batch: Batch, dropout: Dropout = NO_DROPOUT
@@ -81,7 +86,12 @@ class Trainer:
             part = Batch(*(array[index] for array in batch))
             logits = assemble(self.config, parameters)(part, self.compute, dropout.fork(index))
             objective, loss = summed_losses(
-                logits, part.targets, part.target_segments > 0, self.config.vocab_size, self.label_smoothing, self.z_loss
+                logits,
+                part.targets,
+                part.target_segments > 0,
+                self.config.vocab_size,
+                self.label_smoothing,
+                self.z_loss,
             )
             return objective / tokens, loss / tokens
 
@@ -94,7 +104,9 @@ class Trainer:
             (jax.tree.map(jnp.zeros_like, parameters), jnp.float32(0)),
         )
 
-    def _step(self, state: State, batch: Batch, step: Int[Array, ""], rate: Float[Array, ""]) -> tuple[State, Measures]:
+    def _step(
+        self, state: State, batch: Batch, step: Int[Array, ""], rate: Float[Array, ""]
+    ) -> tuple[State, Measures]:
         gradients, loss = self.gradients(state.parameters, batch, self.dropout.fork(step))
         norm = optax.tree.norm(gradients)
         if self.max_gradient_norm:

@@ -30,7 +30,10 @@ class Validation:
         count = min(count, len(split))
         chosen = {index * len(split) // count for index in range(count)}
         self._examples = [
-            (truncate(inputs, lengths.inputs, vocabulary.eos_id), truncate(targets, lengths.targets, vocabulary.eos_id))
+            (
+                truncate(inputs, lengths.inputs, vocabulary.eos_id),
+                truncate(targets, lengths.targets, vocabulary.eos_id),
+            )
             for inputs, targets in map(split.__getitem__, sorted(chosen))
         ]
         self._references = [summary for index, (_, summary) in enumerate(split.texts()) if index in chosen]

@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from t5x_ru.data.sources import Source
+    from t5x_ru.text.reading import Layout
+
+Commands = Any  # what `add_subparsers` returns; argparse gives it no public name
+MODEL_HELP = "a run folder, one of its checkpoints, a Hugging Face folder or a hub name"
+DATA_HELP = "a JSON Lines file, a quoted glob, or a folder of train, validation and test files"
+
+
+def add_command(commands: Commands, name: str, purpose: str, run: Any = None) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def add_layout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--source-field", metavar="NAME", help="the field with the document (default: text)")
+    parser.add_argument(
+        "--target-field", metavar="NAME", help="the field with the summary (default: summary)"
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of the files (default: UTF-8, UTF-16 or cp1251, as found)"
+    )
+
+
+def add_modules(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--module-import", action="append", metavar="MODULE", help="registers seqio tasks; repeats"
+    )
+
+
+def add_source(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    choice = parser.add_mutually_exclusive_group(required=required)
+    choice.add_argument("--data", metavar="PATH", help=f"{DATA_HELP}; or a token cache")
+    choice.add_argument("--task", metavar="NAME", help="a seqio task")
+    add_modules(parser)
+    add_layout(parser)
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def layout_of(options: argparse.Namespace) -> "Layout":
+    from t5x_ru.text.reading import Layout
+
+    return Layout(**given(options, "source_field", "target_field", "encoding"))
+
+
+def source_of(options: argparse.Namespace) -> "Source":
+    from t5x_ru.data.sources import Source
+
+    return Source(options.data, options.task, options.module_import or (), layout_of(options))

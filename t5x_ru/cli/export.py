@@ -1,0 +1,33 @@
+"""`t5x-ru export`"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command
+from t5x_ru.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "export", "write a model as a folder that transformers opens", run)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the model in a folder that is not empty"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    from t5x_ru.hub.export import export
+    from t5x_ru.opening import open_model
+    from t5x_ru.training.run_folder import RunFolder
+
+    out = options.out.expanduser()
+    if RunFolder.around(out) or out.resolve() == Path(options.model).expanduser().resolve():
+        raise UserError(f"{out} holds a run or the model itself; export to another folder.")
+    saved = open_model(options.model, options.revision)
+    export(saved, out, options.overwrite)
+    log.info("Exported %s to %s.", saved.name, out)

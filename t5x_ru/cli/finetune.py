@@ -1,0 +1,78 @@
+"""`t5x-ru finetune`"""
+
+import argparse
+import logging
+import shlex
+from collections.abc import Sequence
+
+from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_source, given, positive
+from t5x_ru.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_MACROS = {
+    "data": "DATA",
+    "task": "MIXTURE_OR_TASK_NAME",
+    "module_import": "MODULE_IMPORTS",
+    "source_field": "SOURCE_FIELD",
+    "target_field": "TARGET_FIELD",
+    "encoding": "ENCODING",
+    "vocab": "VOCABULARY",
+    "init": "INITIAL_CHECKPOINT_PATH",
+    "out": "MODEL_DIR",
+    "steps": "TRAIN_STEPS",
+    "epochs": "EPOCHS",
+    "prefix": "PREFIX",
+}
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "finetune", "train a summarizer, or resume its run", run)
+    parser.epilog = (
+        "--gin.NAME=VALUE sets any other setting, as in --gin.BATCH_SIZE=16; `t5x-ru list --show "
+        "runs/finetune.gin` explains them all."
+    )
+    parser.add_argument(
+        "--gin_file",
+        "--gin-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="yours or packaged; repeats",
+    )
+    add_source(parser, required=False)
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--vocab", metavar="FILE", help="start a new model with this vocabulary")
+    start.add_argument("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
+    parser.add_argument("--out", metavar="DIR", help="the run folder")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument(
+        "--steps", type=positive, metavar="N", help="of the whole run, those already done included"
+    )
+    length.add_argument("--epochs", type=float, metavar="N", help="default: 10 from scratch, 3 with --init")
+    parser.add_argument("--prefix", metavar="TEXT", help="put before every document, here and by summarize")
+
+
+def split_bindings(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out each `--gin.NAME=VALUE`, which argparse has no way to declare."""
+    others, bindings = [], {}
+    for argument in arguments:
+        name, equals, value = argument.removeprefix("--gin.").partition("=")
+        if not argument.startswith("--gin."):
+            others.append(argument)
+        elif not equals:
+            raise UserError(f"{argument} has no value; write {argument}=VALUE.")
+        else:
+            bindings[name.strip()] = value
+    return others, bindings
+
+
+def run(options: argparse.Namespace) -> None:
+    from t5x_ru.training.configuration import read_request
+    from t5x_ru.training.loop import describe_metrics, finetune
+
+    flags = {_MACROS[name]: value for name, value in given(options, *_MACROS).items()}
+    folder = finetune(read_request(options.gin_file, options.bindings, flags))
+    if best := folder.checkpoints.best():
+        log.info("The best checkpoint is that of step %d: %s.", best.step, describe_metrics(best.metrics))
+    log.info("Try it: t5x-ru summarize --model %s ARTICLE.txt", shlex.quote(str(folder.path)))

@@ -1,0 +1,88 @@
+"""The flags of `summarize` and `evaluate` that choose a model and say how it decodes."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from t5x_ru.cli.arguments import given, positive
+from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
+from t5x_ru.errors import TruncationWarning
+
+if TYPE_CHECKING:
+    from t5x_ru.summarizer import Candidate
+
+log = logging.getLogger(__name__)
+
+_CALL_OPTIONS = ("prefix", "max_input_tokens", "batch_size", "seed")
+
+
+def add_generation(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running the model")
+    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
+    group.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16"
+    )
+    group.add_argument("--prefix", metavar="TEXT", help="put before every document (default: the model's)")
+    group.add_argument(
+        "--max-input-tokens", type=positive, metavar="N", help="cut documents (default: the model's)"
+    )
+    group.add_argument("--batch-size", type=positive, metavar="N", help="documents decoded together")
+    group.add_argument("--seed", type=int, metavar="N", help="for sampling")
+    group = parser.add_argument_group("decoding", "As in transformers. The defaults are the model's own.")
+    for field in dataclasses.fields(DecodingOptions):
+        flag = "--" + field.name.replace("_", "-")
+        switch: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(field.default, bool) else {}
+        group.add_argument(flag, type=_value, metavar="X", help=field.metadata["help"], **switch)
+
+
+@contextlib.contextmanager
+def generator(
+    options: argparse.Namespace, total: int
+) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
+    """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
+    from t5x_ru.progress import progress_bar
+    from t5x_ru.summarizer import Summarizer
+
+    model = Summarizer.load(options.model, revision=options.revision, dtype=options.dtype)
+    decoding = given(options, *OPTION_NAMES)
+    steps = model.options(**decoding).steps
+    truncations: list[TruncationWarning] = []
+    unfinished = 0
+
+    def generate(texts: Sequence[str]) -> list[list["Candidate"]]:
+        nonlocal unfinished
+        with warnings.catch_warnings(record=True) as caught:
+            found = model.candidates(texts, progress=advance, **decoding, **given(options, *_CALL_OPTIONS))
+        for warning in caught:
+            if isinstance(warning.message, TruncationWarning):
+                truncations.append(warning.message)
+            else:
+                log.warning("%s", warning.message)
+        unfinished += sum(not candidates[0].finished for candidates in found if candidates)
+        return found
+
+    with progress_bar("Summarizing", total) as advance:
+        yield generate
+    if truncations:
+        count, limit = sum(cut.count for cut in truncations), truncations[0].limit
+        log.warning("%d of %d inputs were truncated to %d tokens (--max-input-tokens).", count, total, limit)
+    if unfinished:
+        log.warning(
+            "%d of %d summaries stopped at the limit of %d tokens (--max-new-tokens).",
+            unfinished,
+            total,
+            steps,
+        )
+
+
+def _value(text: str) -> Any:
+    """A number, a truth value or a list; anything else is a word. `DecodingOptions` checks it."""
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text

@@ -1,0 +1,98 @@
+"""The `t5x-ru` command. Each command imports its heavy libraries when it runs, so `--help` is quick."""
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from t5x_ru.cli import data, evaluate, export, finetune, listing, summarize, vocab
+from t5x_ru.environment import keep_tensorflow_offline
+from t5x_ru.errors import UserError, suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: object) -> None:
+        super().__init__(**settings, allow_abbrev=False)  # type: ignore[arg-type]
+        self.set_defaults(parser=self)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`.")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            record.getMessage(), file=sys.stderr, flush=True
+        )  # looked up each time, as a progress bar swaps it
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    keep_tensorflow_offline()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        options = _parse(sys.argv[1:] if arguments is None else arguments)
+        with _notices():
+            options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt as interruption:
+        return 128 + getattr(interruption, "number", signal.SIGINT)
+    except UserError as error:
+        return _fail(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}; check the path, its permissions and the free space.")
+    except RuntimeError as error:
+        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        return _fail(
+            "The device is out of memory; raise NUM_MICROBATCHES in training, or lower --batch-size."
+        )
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="t5x-ru", description="Train and run abstractive summarizers, Russian first.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in finetune, summarize, evaluate, export, vocab, data, listing:
+        module.register(commands)
+    arguments, bindings = finetune.split_bindings(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if bindings and "gin_file" not in options:
+        unknown.append(f"--gin.{next(iter(bindings))}")
+    if unknown:
+        flags = options.parser._option_string_actions
+        hint = (
+            suggest(unknown[0].partition("=")[0], flags)
+            if unknown[0].startswith("-")
+            else "quote it if it is a glob."
+        )
+        raise UserError(f"`{options.parser.prog}` does not take {unknown[0]}; {hint}")
+    options.bindings = bindings
+    return options
+
+
+@contextlib.contextmanager
+def _notices() -> Iterator[None]:
+    log, handler = logging.getLogger("t5x_ru"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+def _fail(message: str) -> int:
+    print(f"t5x-ru: error: {message}", file=sys.stderr)
+    return 2
