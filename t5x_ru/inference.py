@@ -32,7 +32,7 @@ class Generated(NamedTuple):
 
 def cache_compiled_programs() -> None:
     """Keeps compiled programs on disk for later processes, unless the user has chosen a place already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
 
 
@@ -126,7 +126,7 @@ def _padded(rows: list[list[Any]], count: int) -> list[list[Any]]:
 
 
 def _bucket(length: int) -> int:
-    """Powers of two up to 512; above, where padding costs more than compiling, four steps to each doubling."""
+    """Powers of two up to 512; above, where padding costs more than compiling, four to each doubling."""
     ceiling = max(_power_of_two(length), _SHORTEST_BUCKET)
     return ceiling if ceiling <= 512 else length + -length % (ceiling // 8)
 

@@ -63,7 +63,8 @@ class Summarizer:
         """One summary for each text, in order. Takes the options of `candidates`."""
         if options.get("num_return_sequences") not in (None, 1):
             raise UserError("summarize gives one summary a text; call candidates for several.")
-        found = self.candidates(texts, **(options | {"num_return_sequences": 1}))
+        options["num_return_sequences"] = 1
+        found = self.candidates(texts, **options)
         return [candidates[0].text if candidates else "" for candidates in found]
 
     def candidates(

@@ -46,7 +46,7 @@ class Source:
         return TokenCache(folder) if folder and TokenCache.is_at(folder) else None
 
     def cache(self, vocabulary: Vocabulary, prefix: str, out: Path | None = None) -> TokenCache:
-        """The source's tokens, in `out` or among our own caches, where those of unchanged files are reused."""
+        """The source's tokens, in `out` or among our own caches, which unchanged files reuse."""
         if out is not None and not is_vacant(out):
             raise UserError(f"{out} already exists; choose a new folder for the cache.")
         cache = self.built_cache()

@@ -41,7 +41,7 @@ class RelativeBias(nnx.Module):
         ].T
 
     def __call__(self, length: int) -> Float[Array, "heads length length"]:
-        """The bias of every pair. It serves packed rows too, since offsets within an example stay the same."""
+        """The bias of every pair. It serves packed rows too: offsets within an example stay the same."""
         # Rereading the repeated offsets in rows one shorter shifts each row by one. The gradient of
         # that is a plain sum, where a lookup for each pair would need a slow scatter.
         repeated = jnp.tile(self.by_offset(length), length)[:, : length * (2 * length - 1)]

@@ -32,7 +32,7 @@ class TransformerStepper:
         self._visible = segments[:, None, :] > 0
         if compute.encode_rows_singly:
             memory = jax.lax.map(
-                lambda row: model.encode(*row, compute)[0], (inputs[:, None], segments[:, None])
+                lambda row: model.encode(row[0], row[1], compute)[0], (inputs[:, None], segments[:, None])
             )
         else:
             memory = model.encode(inputs, segments, compute)

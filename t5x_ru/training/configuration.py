@@ -30,8 +30,8 @@ def _open_config(path: str) -> io.StringIO:
 
 gin.external_configurable(Architecture, module="t5x_ru")
 gin.add_config_file_search_path(str(CONFIG_FOLDER))
-# Gin's own reader takes the locale's encoding and trips over a byte order mark. Only the first one is asked.
-gin.config._FILE_READERS.insert(0, (_open_config, lambda path: Path(path).is_file()))
+# Gin's own readers take the locale's encoding, trip over a byte order mark, and log each place they try.
+gin.config._FILE_READERS[:] = [(_open_config, lambda path: Path(path).is_file())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _explain(error: Exception, source: str) -> str:
     if wrong := re.search(r"'Architecture' doesn't have a parameter named '(.*?)'", message):
         return f"{source}: Architecture has no field {wrong[1]}; {suggest(wrong[1], _ARCHITECTURE_FIELDS)}"
     if wrong := re.search(r"No configurable matching '(.*?)'", message):
-        return f"{source}: nothing is called {wrong[1]}; set a macro of {DEFAULTS_FILE} or a field of Architecture."
+        return f"{source}: nothing is called {wrong[1]}; set a macro or a field of Architecture."
     cause = error.msg if isinstance(error, SyntaxError) else message
     return f"{source}: {cause.splitlines()[0].rstrip('.')}; mend it (text needs quotes)."
 

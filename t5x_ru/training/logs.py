@@ -15,7 +15,7 @@ METRICS_FILE = "metrics.jsonl"
 
 @contextlib.contextmanager
 def metrics_writer(run: Path, done: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
-    """Yields `write(step, values)`. What was logged after step `done` is dropped, since it will be run again."""
+    """Yields `write(step, values)`. Lines after step `done` are dropped, as those steps run again."""
     path = run / METRICS_FILE
     if path.exists():
         lines = path.read_text(encoding="utf-8", errors="replace").splitlines()

@@ -32,7 +32,7 @@ class Meter:
         self._collect(leave=1)
 
     def read(self) -> dict[str, float]:
-        """The means since `restart`. The loss is per target token; steps that changed nothing are not in it."""
+        """The means since `restart`. The loss is per target token, without any skipped steps."""
         self._collect(leave=0)
         seconds = time.perf_counter() - self._start
         sound = [step for step in self._finished if math.isfinite(step.gradient_norm)]

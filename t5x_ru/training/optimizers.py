@@ -36,7 +36,7 @@ RULES = {
     "adafactor": Rule(optax.scale_by_factored_rms(decay_rate=0.8), True, True, 1e-2, 1e-3),
     # Loshchilov and Hutter, arXiv 1711.05101.
     "adamw": Rule(optax.scale_by_adam(), False, False, 1e-3, 3e-4),
-    # Nawrot, arXiv 2309.02373. Plain AdamW suits T5's initialisation badly, whose scales differ a hundredfold.
+    # Nawrot, arXiv 2309.02373. Plain AdamW suits T5 badly, whose initial scales differ a hundredfold.
     "adamw_rms": Rule(optax.scale_by_adam(), False, True, 1e-2, 1e-3),
 }
 

@@ -130,7 +130,7 @@ def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> Non
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     microbatches = given.get("NUM_MICROBATCHES", 1)
     usual = 8 if on_cpu else 32
-    rows = macros.setdefault("BATCH_SIZE", usual + -usual % (shard_count(mesh, "batch") * microbatches))
+    rows: Any = macros.setdefault("BATCH_SIZE", usual + -usual % (shard_count(mesh, "batch") * microbatches))
     sizing.require_division(rows, microbatches, mesh)
     if not sizing.divides(rows, macros.get("NUM_MICROBATCHES", 1), mesh):
         del macros["NUM_MICROBATCHES"]  # stored for other devices
@@ -140,14 +140,19 @@ def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> Non
 def _settle_schedule(macros: Macros, rows_per_epoch: int) -> None:
     pretrained = "INITIAL_CHECKPOINT_PATH" in macros
     epochs = macros.pop("EPOCHS", 3 if pretrained else 10)
-    steps = macros.setdefault("TRAIN_STEPS", math.ceil(epochs * rows_per_epoch / macros["BATCH_SIZE"]))
+    steps = macros.get("TRAIN_STEPS") or math.ceil(epochs * rows_per_epoch / macros["BATCH_SIZE"])
     rule = RULES[macros.setdefault("OPTIMIZER", "adafactor" if pretrained else "adamw_rms")]
-    macros.setdefault("LEARNING_RATE", rule.rate_from_checkpoint if pretrained else rule.rate_from_scratch)
-    macros.setdefault("WARMUP_STEPS", min(macros.setdefault("DECAY_STEPS", steps) // 10, 1000))
-    macros.setdefault("LOG_PERIOD", min(math.ceil(steps / 100), 100))
-    tenth = math.ceil(steps / 10)
-    macros.setdefault("CHECKPOINT_PERIOD", min(max(tenth, 50), 1000))
-    macros.setdefault("EVAL_PERIOD", 2 * min(max(tenth, 50), 1000))
+    period = min(max(math.ceil(steps / 10), 50), 1000)
+    derived = {
+        "TRAIN_STEPS": steps,
+        "LEARNING_RATE": rule.rate_from_checkpoint if pretrained else rule.rate_from_scratch,
+        "DECAY_STEPS": steps,
+        "WARMUP_STEPS": min(macros.get("DECAY_STEPS", steps) // 10, 1000),
+        "LOG_PERIOD": min(math.ceil(steps / 100), 100),
+        "CHECKPOINT_PERIOD": period,
+        "EVAL_PERIOD": 2 * period,
+    }
+    macros.update(derived | macros)
 
 
 def _training_split(cache: TokenCache, source: Source) -> CachedSplit:

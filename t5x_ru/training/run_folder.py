@@ -54,7 +54,7 @@ class RunFolder:
         stored = read_versioned(self.path / MANIFEST_FILE, FORMAT_VERSION)
         del stored["format_version"]
         try:
-            return Manifest(**stored | {"model": ModelConfig(**stored["model"])})
+            return Manifest(model=ModelConfig(**stored.pop("model")), **stored)
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{self.path / MANIFEST_FILE} is damaged ({error}); restore it from a good copy."

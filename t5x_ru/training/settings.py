@@ -1,4 +1,4 @@
-"""The settings of a run. Each is a gin macro of the same name in capitals; gin/runs/finetune.gin explains them."""
+"""The settings of a run. Each, in capitals, is a gin macro; gin/runs/finetune.gin explains them."""
 
 import dataclasses
 import functools

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from t5x_ru.training.optimizers import Optimizer, Statistics
 
 
 class State(NamedTuple):
-    parameters: Parameters
+    """Arrays, or only their shapes and places."""
+
+    parameters: dict[str, Any]
     optimizer: Statistics
 
 
@@ -78,7 +80,7 @@ class Trainer:
     def gradients(
         self, parameters: Parameters, batch: Batch, dropout: Dropout = NO_DROPOUT
     ) -> tuple[Parameters, Float[Array, ""]]:
-        """The objective's gradient, and the loss. Every target token weighs the same, whatever its microbatch."""
+        """The objective's gradient, and the loss. Target tokens weigh the same in every microbatch."""
         tokens = jnp.maximum(jnp.count_nonzero(batch.target_segments), 1)
 
         @functools.partial(jax.grad, has_aux=True)
