@@ -25,6 +25,7 @@ class Candidate(NamedTuple):
     text: str
     score: float  # log-probability over the length penalty
     finished: bool  # False if the length limit cut it short
+    tokens: list[int]  # after the start token, and with the end token if it is finished
 
 
 class Summarizer:
@@ -93,7 +94,8 @@ class Summarizer:
         found = iter(runner.generate(inputs, resolved, seed, progress))
 
         def candidate(tokens: list[int], score: float) -> Candidate:
-            return Candidate(self.saved.vocabulary.decode(tokens), score, tokens[-1] in resolved.eos_token_id)
+            finished = tokens[-1] in resolved.eos_token_id
+            return Candidate(self.saved.vocabulary.decode(tokens), score, finished, tokens)
 
         return [[candidate(*one) for one in next(found)] if text else [] for text in texts]
 

@@ -1,5 +1,6 @@
 """The encoder-decoder Transformer (T5: Raffel et al., arXiv 1910.10683)."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -90,6 +91,11 @@ class Transformer(nnx.Module):
         # Either way the first logits have unit variance.
         head_std = 1.0 if config.scale_output else config.embed_dim**-0.5
         self.head = None if config.tie_embeddings else TokenTable(config, head_std, rngs)
+        if config.tie_embeddings:
+            # A tied head first favours the very token it was given, by about this logit. In every
+            # published size that is harmless and the gain is 1; a wide, shallow model must start lower.
+            echo = math.sqrt(config.embed_dim / (1 + config.decoder_layers))
+            self.decoder.final_norm.scale[...] *= head_std * min(math.log(config.vocab_size) / echo, 1)
 
     def __call__(
         self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT

@@ -147,7 +147,7 @@ def _settle_schedule(macros: Macros, rows_per_epoch: int) -> None:
         "TRAIN_STEPS": steps,
         "LEARNING_RATE": rule.rate_from_checkpoint if pretrained else rule.rate_from_scratch,
         "DECAY_STEPS": steps,
-        "WARMUP_STEPS": min(macros.get("DECAY_STEPS", steps) // 10, 1000),
+        "WARMUP_STEPS": min((macros.get("DECAY_STEPS") or steps) // 10, 1000),
         "LOG_PERIOD": min(math.ceil(steps / 100), 100),
         "CHECKPOINT_PERIOD": period,
         "EVAL_PERIOD": 2 * period,

@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from t5x_ru.environment import keep_tensorflow_offline
+
+keep_tensorflow_offline()
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["T5X_RU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and expects the exit status `status`."""
+    from t5x_ru.cli.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result = Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def process():
+    """Runs a command in a new process, after the Python statements in `before`."""
+
+    def run(*arguments, before="", status=0, stdin=None, **environment):
+        code = f"{before}\nimport sys\nfrom t5x_ru.cli.main import main\nsys.exit(main())"
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, input=stdin, env=os.environ | environment)
+        result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(rows, name="rows.jsonl"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def briefs(tmp_path_factory):
+    from t5x_ru.text.synthetic import write_briefs
+
+    folder = tmp_path_factory.mktemp("briefs")
+    write_briefs(folder, train=400, held_out=8)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vocabulary_file(briefs, tmp_path_factory):
+    from t5x_ru.text.reading import Layout, read_texts
+    from t5x_ru.text.vocabulary_training import train_vocabulary
+
+    path = tmp_path_factory.mktemp("vocabulary") / "briefs.model"
+    path.write_bytes(train_vocabulary(read_texts([briefs / "train.jsonl"], Layout()), 700))
+    return path
+
+
+@pytest.fixture(scope="session")
+def vocabulary(vocabulary_file):
+    from t5x_ru.text.vocabulary import Vocabulary
+
+    return Vocabulary.load(vocabulary_file)
+
+
+@pytest.fixture(scope="session")
+def token_cache(briefs, vocabulary, private_cache, tmp_path_factory):
+    from t5x_ru.data.sources import Source
+
+    return Source(str(briefs)).cache(vocabulary, "", tmp_path_factory.mktemp("tokens")).folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(briefs, vocabulary_file, private_cache, tmp_path_factory):
+    """A run whose model writes whole summaries. Copy it before changing it."""
+    from t5x_ru.cli.main import main
+
+    from tiny import MICRO
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    arguments = [
+        "--data",
+        briefs,
+        "--vocab",
+        vocabulary_file,
+        "--out",
+        out,
+        "--steps",
+        300,
+        "--prefix",
+        "кратко: ",
+    ]
+    assert main(["finetune", *map(str, arguments), *MICRO, "--gin.EVAL_PERIOD=150"]) == 0
+    return out

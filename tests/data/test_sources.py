@@ -1,0 +1,33 @@
+import pytest
+
+from t5x_ru.data.sources import Source
+from t5x_ru.errors import UserError
+
+ROWS = [
+    {"text": "Первая строка\nи вторая 🎉 </s>", "summary": "Кратко"},
+    {"text": "Мост открыт.", "summary": "Мост"},
+]
+
+
+def test_the_cache_holds_the_tokens_that_inference_would_use(table, vocabulary):
+    train = Source(str(table(ROWS))).cache(vocabulary, "кратко: ").splits["train"]
+    assert [[part.tolist() for part in train[index]] for index in range(len(train))] == [
+        [vocabulary.encode("кратко: " + row["text"]), vocabulary.encode(row["summary"])] for row in ROWS
+    ]
+
+
+def test_a_cache_is_reused_until_the_file_or_the_prefix_changes(table, vocabulary):
+    def folder(rows, prefix="", name="rows.jsonl"):
+        return Source(str(table(rows, name))).cache(vocabulary, prefix).folder
+
+    assert folder(ROWS) == folder(ROWS, name="moved.jsonl")
+    assert len({folder(ROWS), folder(ROWS[::-1]), folder(ROWS, "а ")}) == 3
+
+
+def test_a_built_cache_is_refused_for_another_prefix(token_cache, vocabulary):
+    with pytest.raises(UserError, match="built with the prefix ''"):
+        Source(str(token_cache)).cache(vocabulary, "кратко: ")
+
+
+def test_a_built_cache_keeps_the_held_out_texts(token_cache, briefs):
+    assert list(Source(str(token_cache)).pairs(None)) == list(Source(str(briefs)).pairs("test"))

@@ -1,0 +1,95 @@
+"""Searches over a small random T5 write what transformers writes."""
+
+import random
+
+import pytest
+import torch
+from transformers import T5Config, T5ForConditionalGeneration
+
+from t5x_ru.decoding.options import resolve_options
+from t5x_ru.errors import UserError
+from t5x_ru.hub import t5
+from t5x_ru.hub.tensors import open_tensors
+from t5x_ru.hub.weights import read_parameters
+from t5x_ru.inference import Runner
+from t5x_ru.models.config import Compute
+from t5x_ru.models.parameters import parameter_shapes
+from t5x_ru.sharding import host_mesh
+
+import tiny
+
+VOCAB = 12  # so few that summaries end early, and n-grams repeat
+IDS = {"decoder_start_token_id": 0, "eos_token_id": 1}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    config, folder = (
+        tiny.config(vocab_size=VOCAB, decoder_layers=1, **tiny.V1_1),
+        tmp_path_factory.mktemp("t5"),
+    )
+    torch.manual_seed(0)
+    theirs = T5ForConditionalGeneration(T5Config(**t5.write_config(config))).eval()
+    theirs.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCAB, config.embed_dim))
+    theirs.save_pretrained(folder)
+    shapes = parameter_shapes(config, host_mesh())
+    parameters = read_parameters(open_tensors(folder), t5.weight_map(config), config, shapes)
+    return Runner(config, parameters, host_mesh(), Compute()), theirs
+
+
+def random_options(seed):
+    choose = random.Random(seed).choice
+    beams = [1, 2, 3, 5][seed % 4]
+    options = {
+        "num_beams": beams,
+        **choose([{"max_new_tokens": 12}, {"max_length": 9}]),
+        **choose([{}, {"min_new_tokens": 4}, {"min_length": 3}]),
+        "no_repeat_ngram_size": choose([0, 2, 3]),
+        "repetition_penalty": choose([1.0, 1.0, 1.4]),
+        **choose([{}, {}, {"bad_words_ids": [[3], [4, 5], [7, 7, 2]]}]),
+        **choose([{}, {}, {"forced_bos_token_id": 6}]),
+        **choose([{}, {}, {"forced_eos_token_id": 1}]),
+        **choose([{}, {}, {"eos_token_id": [1, 8]}]),
+    }
+    if beams > 1:
+        options["length_penalty"] = choose([-0.5, 0.0, 1.0, 2.0])
+        options["early_stopping"] = choose([True, False, "never"])
+        options["num_return_sequences"] = choose([1, beams])
+    return options
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 100))]
+)
+def test_random_options_give_the_tokens_and_scores_of_transformers(pair, seed):
+    ours, theirs = pair
+    given, inputs = random_options(seed), tiny.sequences(seed, 7, 30, VOCAB)
+    options = resolve_options(IDS, given, VOCAB)
+    padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(tokens) for tokens in inputs], batch_first=True)
+    expected = theirs.generate(
+        padded, attention_mask=padded > 0, return_dict_in_generate=True, output_scores=True, **given
+    )
+    found = [candidate for candidates in ours.generate(inputs, options) for candidate in candidates]
+    for candidate, (_, *tokens) in zip(found, expected.sequences.tolist(), strict=True):
+        end = next(
+            (place for place, token in enumerate(tokens) if token in options.eos_token_id), len(tokens)
+        )
+        assert candidate.tokens == tokens[: end + 1], given
+    if options.num_beams > 1:
+        assert [one.score for one in found] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"num_beam": 4}, "did you mean num_beams"),
+        ({"num_beams": 0}, "1 or more"),
+        ({"typical_p": 0.5}, "not implemented"),
+        ({"num_return_sequences": 3}, "raise num_beams"),
+        ({"bad_words_ids": [[VOCAB]]}, "run from 0 to 11"),
+        ({"max_new_tokens": 10**9}, "limits"),
+    ],
+)
+def test_a_wrong_option_raises(given, cause):
+    with pytest.raises(UserError, match=cause):
+        resolve_options(IDS, given, VOCAB)

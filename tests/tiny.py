@@ -1,0 +1,33 @@
+"""Models and batches small enough to compile in a moment."""
+
+import json
+
+import numpy as np
+
+from t5x_ru.models.config import ModelConfig
+
+SIZES = dict(embed_dim=32, mlp_dim=64, num_heads=4, head_dim=8, encoder_layers=2, decoder_layers=2)  # noqa: C408
+MICRO = [f"--gin.Architecture.{name}={size}" for name, size in SIZES.items()]
+V1_1 = {"activation": "gelu_tanh", "gated": True, "tie_embeddings": False, "scale_output": False}
+
+
+def config(**changes):
+    return ModelConfig(**SIZES | {"vocab_size": 50, "start_id": 0, "end_id": 1, "pad_id": 0} | changes)
+
+
+def sequences(seed, count, longest, vocab_size=50):
+    """Random tokens of random lengths, each with an end token."""
+    random = np.random.default_rng(seed)
+    return [[*random.integers(2, vocab_size, random.integers(1, longest)).tolist(), 1] for _ in range(count)]
+
+
+def examples(seed, count, inputs=20, targets=10):
+    return list(zip(sequences(seed, count, inputs), sequences(seed + 1000, count, targets), strict=True))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

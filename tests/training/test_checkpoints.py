@@ -1,0 +1,54 @@
+import jax.numpy as jnp
+import pytest
+
+from t5x_ru.errors import UserError
+from t5x_ru.training.checkpoints import Checkpoints, Progress
+from t5x_ru.training.step import State
+
+
+def save_all(folder, *progresses):
+    checkpoints = Checkpoints(folder)
+    with checkpoints.writer() as save:
+        for progress in progresses:
+            save(State({"w": jnp.full(3, progress.step)}, {"m": jnp.zeros(3)}), progress)
+    return checkpoints
+
+
+def scored(step, score, yardstick="a"):
+    return Progress(step, score=score, yardstick=yardstick)
+
+
+def test_the_latest_the_best_and_milestones_are_kept(tmp_path):
+    history = (
+        scored(1, -3),
+        Progress(2, milestone=True),
+        scored(3, -1),
+        scored(4, -2),
+        Progress(5),
+        Progress(10),
+    )
+    checkpoints = save_all(tmp_path, *history)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "2", "3"]
+    assert checkpoints.best().step == 3
+    assert checkpoints.read(3, "parameters", {"w": jnp.zeros(3, int)})["w"].tolist() == [3, 3, 3]
+
+
+def test_scores_by_another_yardstick_neither_compete_nor_evict(tmp_path):
+    checkpoints = save_all(tmp_path, scored(1, 90), scored(2, 5, "b"), scored(3, 5, "b"), scored(4, 1, "b"))
+    assert checkpoints.steps() == [1, 3, 4]
+    assert checkpoints.best().step == 3
+
+
+def test_an_unfinished_save_is_no_checkpoint_and_is_cleared(tmp_path):
+    (tmp_path / "7.orbax-checkpoint-tmp").mkdir()
+    assert Checkpoints(tmp_path).steps() == []
+    save_all(tmp_path, Progress(1))
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    checkpoints = save_all(tmp_path, Progress(1))
+    for path in (tmp_path / "1" / "parameters").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:10])
+    with pytest.raises(UserError, match="1 is damaged"):
+        checkpoints.read(1, "parameters", {"w": jnp.zeros(3, int)})

@@ -1,0 +1,97 @@
+import dataclasses
+
+import pytest
+import torch
+from transformers import AutoConfig, T5Config, T5ForConditionalGeneration
+
+from t5x_ru.errors import UserError
+from t5x_ru.hub import t5
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.parameters import count_parameters
+from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
+from t5x_ru.training.configuration import DEFAULTS_FILE, read_request
+from t5x_ru.training.settings import MACRO_NAMES
+
+
+def model_of(file, vocab_size=32128):
+    architecture = dataclasses.asdict(read_request([file]).new_architecture())
+    return ModelConfig(**architecture, vocab_size=vocab_size, start_id=0, end_id=1, pad_id=0)
+
+
+@pytest.mark.parametrize("file", [name for name in packaged_configs() if name.startswith("models/t5")])
+def test_a_model_file_has_the_size_that_it_states_and_transformers_counts(file):
+    *_, size, _, _, tokens, _ = packaged_configs()[file].split()
+    config = model_of(file, int(tokens.replace(",", "")))
+    with torch.device("meta"):
+        theirs = T5ForConditionalGeneration(T5Config(**t5.write_config(config)))
+    head = 0 if config.tie_embeddings else theirs.lm_head.weight.numel()  # transformers 5 ties every new T5
+    assert count_parameters(config) == theirs.num_parameters() + head
+    assert count_parameters(config) == pytest.approx(
+        float(size[:-1]) * {"M": 1e6, "B": 1e9}[size[-1]], rel=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("t5_small", "google-t5/t5-small"), ("t5_1_1_small", "google/flan-t5-small")]
+)
+def test_a_model_file_describes_the_published_model(file, name):
+    ours, theirs = t5.write_config(model_of(f"models/{file}.gin")), AutoConfig.from_pretrained(name).to_dict()
+    del ours["tie_word_embeddings"]
+    assert ours == {key: theirs[key] for key in ours}
+
+
+def test_the_defaults_file_lists_every_setting():
+    lines = (CONFIG_FOLDER / DEFAULTS_FILE).read_text(encoding="utf-8").splitlines()
+    assert sorted(line.split()[0] for line in lines if line[:1].isupper()) == sorted(MACRO_NAMES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251"])
+def test_flags_beat_bindings_which_beat_files(tmp_path, encoding):
+    recipe = "include 'models/t5_small.gin'\nPREFIX = 'Перескажи кратко: '\nEPOCHS = 2\nBATCH_SIZE = 4\nPACK = False\n"
+    recipe += "DECAY_STEPS = %TRAIN_STEPS\nWIDTH = 64\nArchitecture.embed_dim = %WIDTH\n"
+    (tmp_path / "recipe.gin").write_bytes(recipe.replace("\n", "\r\n").encode(encoding))
+    bindings = {
+        "BATCH_SIZE": "16",
+        "TRAIN_STEPS": "5",
+        "WIDTH": "96",
+        "OPTIMIZER": "adamw",
+        "DATA": "2026/a b.jsonl",
+    }
+    request = read_request([str(tmp_path / "recipe.gin")], bindings, {"TRAIN_STEPS": 9})
+    assert request.given == {
+        "DATA": "2026/a b.jsonl",
+        "PREFIX": "Перескажи кратко: ",
+        "PACK": False,
+        "TRAIN_STEPS": 9,
+        "BATCH_SIZE": 16,
+        "OPTIMIZER": "adamw",
+        "DECAY_STEPS": 9,
+    }
+    assert (request.new_architecture().embed_dim, request.new_architecture().mlp_dim) == (96, 2048)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("BATCH_SIZ = 4", "no setting BATCH_SIZ; did you mean BATCH_SIZE"),
+        ("batch_size = 4", "did you mean BATCH_SIZE"),
+        ("Architecture.num_head = 4", "recipe.gin, line 2: .* did you mean num_heads"),
+        ("train.steps = 4", "recipe.gin, line 2: nothing is called train"),
+        ("OPTIMIZER = adamw", "recipe.gin, line 2: .*quotes"),
+        ("MESH = {'data': 1", "recipe.gin"),
+        ("include 'models/t5_tiny'", "did you mean models/t5_tiny.gin"),
+        ("import no_such_module", "recipe.gin, line 2: No module named"),
+        ("BATCH_SIZE = %ROWS", "%ROWS is used and never set"),
+        ("BATCH_SIZE = %gin.REQUIRED", "BATCH_SIZE is required"),
+        ("BATCH_SIZE = %BATCH_SIZE", "defined by itself"),
+        ("BATCH_SIZE = 0.5", "BATCH_SIZE must be a whole number"),
+        ("DROPOUT_RATE = 1", "below 1"),
+        ("TASK_FEATURE_LENGTHS = {'input': 8}", "did you mean inputs"),
+        ("EPOCHS = 1\nTRAIN_STEPS = 2", "Both TRAIN_STEPS and EPOCHS"),
+    ],
+)
+def test_a_mistake_is_explained_in_one_line(tmp_path, line, cause):
+    (tmp_path / "recipe.gin").write_text(f"\n{line}\n")
+    with pytest.raises(UserError, match=cause) as caught:
+        read_request([str(tmp_path / "recipe.gin")])
+    assert "\n" not in str(caught.value)

@@ -1,0 +1,136 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from t5x_ru.data.batch import Batch, Lengths, make_batch, truncate
+from t5x_ru.models.config import Compute
+from t5x_ru.models.dropout import Dropout
+from t5x_ru.models.parameters import initialize
+from t5x_ru.opening import open_model
+from t5x_ru.sharding import host_mesh
+from t5x_ru.training.optimizers import Optimizer
+from t5x_ru.training.step import Trainer
+
+import tiny
+from real import c4_documents
+
+
+def trainer_for(config, optimizer="adamw", weight_decay=0.0, dtype="float32", **settings):
+    return Trainer(
+        config, host_mesh(), Compute(dtype), Optimizer(optimizer, config, weight_decay), **settings
+    )
+
+
+def in_parts(batch, count=1):
+    return Batch(*(array.reshape(count, -1, array.shape[1]) for array in batch))
+
+
+def unpacked(examples, lengths=Lengths(20, 10)):  # noqa: B008
+    return make_batch([[example] for example in examples], lengths)
+
+
+def assert_same_gradients(trainer, first, second):
+    parameters = initialize(trainer.config, 0)
+    (gradients, loss), (other_gradients, other_loss) = (
+        jax.jit(trainer.gradients)(parameters, batch) for batch in (first, second)
+    )
+    assert float(loss) == pytest.approx(float(other_loss), abs=1e-5)
+    for name, gradient in gradients.items():
+        assert np.abs(gradient).max() > 0
+        np.testing.assert_allclose(
+            gradient, other_gradients[name], atol=1e-5 * np.abs(gradient).max(), err_msg=name
+        )
+
+
+@pytest.mark.parametrize("variant", [{}, tiny.V1_1], ids=["v1.0", "v1.1"])
+def test_packing_changes_neither_loss_nor_gradients(variant):
+    examples = tiny.examples(0, 8)
+    packed = make_batch([examples[:3], examples[3:4], [], examples[4:]], Lengths(80, 40))
+    trainer = trainer_for(tiny.config(**variant), label_smoothing=0.1, z_loss=1e-3)
+    assert_same_gradients(trainer, in_parts(unpacked(examples)), in_parts(packed))
+
+
+def test_uneven_microbatches_change_neither_loss_nor_gradients():
+    batch = unpacked(sorted(tiny.examples(1, 8), key=lambda example: len(example[1])))
+    assert len(set(in_parts(batch, 4).target_segments.sum(axis=(1, 2)))) == 4
+    assert_same_gradients(trainer_for(tiny.config()), in_parts(batch), in_parts(batch, 4))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("scaled", [True, False])
+@pytest.mark.parametrize("width", [32, 512])
+def test_a_new_model_starts_within_1_of_a_uniform_guess(tied, scaled, width):
+    sizes = {"embed_dim": width, "vocab_size": 8000, "encoder_layers": 1, "decoder_layers": 1}
+    config = tiny.config(**sizes, tie_embeddings=tied, scale_output=scaled)
+    examples = list(zip(tiny.sequences(0, 64, 20, 8000), tiny.sequences(1, 64, 10, 8000), strict=True))
+    loss = jax.jit(lambda *given: trainer_for(config).gradients(*given)[1])
+    assert abs(loss(initialize(config, 0), in_parts(unpacked(examples))) - np.log(8000)) < 1
+
+
+def test_a_step_with_a_gradient_that_is_not_finite_changes_nothing():
+    trainer = trainer_for(tiny.config())
+    parameters = initialize(trainer.config, 0)
+    parameters["decoder.final_norm.scale"] *= np.inf
+    state = trainer.start(parameters)
+    before = jax.tree.map(np.array, state)
+    after, measures = trainer.step(state, in_parts(unpacked(tiny.examples(0, 4))), 1, 0.1)
+    assert not np.isfinite(measures.gradient_norm)
+    jax.tree.map(np.testing.assert_array_equal, before, after)
+
+
+def test_dropout_differs_by_step_and_repeats_for_the_same_one():
+    trainer = trainer_for(tiny.config(), dropout=Dropout(0.1, 7))
+    state, batch, losses = (
+        trainer.start(initialize(trainer.config, 0)),
+        in_parts(unpacked(tiny.examples(0, 4))),
+        [],
+    )
+    for step in 1, 2, 1:
+        state, measures = trainer.step(state, batch, step, 0.0)
+        losses.append(float(measures.loss))
+    assert losses[0] == losses[2] != losses[1]
+
+
+def test_bfloat16_gradients_point_where_float32_ones_do():
+    config, batch = tiny.config(**tiny.V1_1), in_parts(unpacked(tiny.examples(0, 8)))
+    exact, rough = (
+        jax.jit(trainer_for(config, dtype=dtype).gradients)(initialize(config, 0), batch)[0]
+        for dtype in ("float32", "bfloat16")
+    )
+    for name, gradient in exact.items():
+        assert rough[name].dtype == np.float32
+        assert np.linalg.norm(rough[name] - gradient) < 0.1 * np.linalg.norm(gradient), name
+
+
+def test_twenty_adamw_steps_from_t5_small_follow_pytorch():
+    saved, lengths, rate = open_model("google-t5/t5-small"), Lengths(64, 16), 3e-4
+    documents = list(saved.vocabulary.encode_each(c4_documents(40)))
+    examples = [
+        (truncate(tokens, 64 - index % 7, 1), truncate(tokens[8:], 16 - index % 5, 1))
+        for index, tokens in enumerate(documents)
+    ]
+    trainer = trainer_for(saved.config, weight_decay=0.01, max_gradient_norm=1.0)
+    state = trainer.start(saved.read_parameters(trainer.shapes.parameters))
+
+    model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").eval()
+    decays = {name: p.ndim == 2 and "relative" not in name for name, p in model.named_parameters()}
+    groups = [
+        {
+            "params": [p for name, p in model.named_parameters() if decays[name] == flag],
+            "weight_decay": 0.01 * flag,
+        }
+        for flag in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=rate)
+    for step in range(20):
+        batch = unpacked(examples[2 * step : 2 * step + 2], lengths)
+        state, measures = trainer.step(state, in_parts(batch), step + 1, rate)
+        inputs, mask, targets, counted = (torch.tensor(array).long() for array in batch)
+        loss = model(inputs, mask, labels=targets.masked_fill(counted == 0, -100)).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        assert float(measures.loss) == pytest.approx(loss.item(), abs=1e-3), step
