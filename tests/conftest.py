@@ -10,6 +10,23 @@ from t5x_ru.environment import keep_tensorflow_offline
 
 keep_tensorflow_offline()
 
+_RESTRICTED = """
+import os, sys
+
+def watch(event, arguments):
+    if event == "import" and arguments[0].partition(".")[0] in {without}:
+        raise ModuleNotFoundError(arguments[0])
+    if {offline} and event in ("socket.connect", "socket.getaddrinfo"):
+        print("Went to the network:", arguments, file=sys.stderr, flush=True)
+        os._exit(9)
+
+sys.addaudithook(watch)
+from t5x_ru.cli.main import main
+status = main()
+assert not sys.modules.keys() & {without}
+sys.exit(status)
+"""
+
 
 class Result(NamedTuple):
     status: int
@@ -38,10 +55,10 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def process():
-    """Runs a command in a new process, after the Python statements in `before`."""
+    """Runs a command in a new process, in which the modules named in `without` cannot be imported."""
 
-    def run(*arguments, before="", status=0, stdin=None, **environment):
-        code = f"{before}\nimport sys\nfrom t5x_ru.cli.main import main\nsys.exit(main())"
+    def run(*arguments, without=(), offline=True, status=0, stdin=None, **environment):
+        code = _RESTRICTED.format(without=list(without), offline=offline)
         command = [sys.executable, "-c", code, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, input=stdin, env=os.environ | environment)
         result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())

@@ -46,7 +46,7 @@ def _summarize_text(path: Path, options: argparse.Namespace) -> None:
     piped = options.path == "-"
     if piped and sys.stdin.isatty():
         log.info("Type or paste the text, then press Ctrl-D.")
-    text = read_document(sys.stdin.buffer if piped else path, options.encoding)
+    text = read_document(sys.stdin.buffer if piped else path, options.encoding).strip()
     if not text:
         raise UserError(f"{'Standard input' if piped else path} is empty; give a text to summarize.")
     with generator(options, 1) as generate:

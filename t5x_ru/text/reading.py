@@ -121,7 +121,7 @@ def read_document(source: Path | IO[bytes], encoding: str | None = None) -> str:
             lines.append(line)
             size += len(line)
             _check_size(size, name)
-    return clean_text("".join(lines), name).strip()
+    return clean_text("".join(lines), name)
 
 
 def _open(path: Path) -> IO[bytes]:

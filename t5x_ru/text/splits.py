@@ -53,7 +53,7 @@ def find_splits(data: str, lone_split: str = TRAIN) -> dict[str, list[Path]]:
         return {lone_split: files}
     if None in splits:
         log.warning("Left out, as their names say no split: %s.", ", ".join(map(str, splits[None])))
-    return {split: group for split, group in splits.items() if split}
+    return {split: splits[split] for split in (TRAIN, VALIDATION, TEST) if split in splits}
 
 
 def choose_split(requested: str | None, available: Collection[str], data: str) -> str:

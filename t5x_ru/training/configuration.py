@@ -136,8 +136,9 @@ def _explain(error: Exception, source: str) -> str:
         return f"{source}: Architecture has no field {wrong[1]}; {suggest(wrong[1], _ARCHITECTURE_FIELDS)}"
     if wrong := re.search(r"No configurable matching '(.*?)'", message):
         return f"{source}: nothing is called {wrong[1]}; set a macro or a field of Architecture."
-    cause = error.msg if isinstance(error, SyntaxError) else message
-    return f"{source}: {cause.splitlines()[0].rstrip('.')}; mend it (text needs quotes)."
+    if isinstance(error, SyntaxError | tokenize.TokenError):
+        return f"{source}: not valid gin; write NAME = value, with text in quotes and every bracket closed."
+    return f"{source}: {message.splitlines()[0].rstrip('.')}; mend that line."
 
 
 def _macros() -> Macros:
@@ -146,7 +147,9 @@ def _macros() -> Macros:
     defined = {
         scope: values["value"] for (scope, selector), values in config.items() if selector == "gin.macro"
     }
-    used = {"/".join(use.scopes) for use in gin.config.iterate_references(config, to=gin.config.macro)}
+    used = {
+        "/".join(use.scopes) for use in gin.config.iterate_references(config) if use.selector == "gin.macro"
+    }
     for name in sorted(defined.keys() - used - set(MACRO_NAMES)):
         raise UserError(f"There is no setting {name}; {suggest(name, [*MACRO_NAMES, *_QUALIFIED_FIELDS])}")
     for name in sorted(used - defined.keys()):
@@ -155,8 +158,8 @@ def _macros() -> Macros:
         values = copy.deepcopy(defined)  # a copy is how gin evaluates references
     except RecursionError:
         raise UserError("A gin macro is defined by itself; give it a value.") from None
-    for name in sorted(used):
-        if values[name] is gin.REQUIRED:
+    for name, value in values.items():
+        if value is gin.REQUIRED and (name != "MODEL_DIR" or name in used):  # that one is asked for as --out
             raise UserError(f"{name} is required; set it with --gin.{name}=VALUE.")
     return {name: values[name] for name in MACRO_NAMES if values.get(name) not in (None, gin.REQUIRED)}
 

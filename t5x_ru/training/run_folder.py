@@ -15,7 +15,6 @@ from t5x_ru.saved_model import SavedModel
 from t5x_ru.storage import read_versioned, staged_folder, write_file, write_json
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.checkpoints import Checkpoints
-from t5x_ru.training.settings import Macros
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, GIN_FILE, _LOCK_FILE = "run.json", "operative_config.gin", ".lock"
@@ -24,7 +23,7 @@ MANIFEST_FILE, GIN_FILE, _LOCK_FILE = "run.json", "operative_config.gin", ".lock
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
     model: ModelConfig
-    settings: Macros
+    settings: dict[str, Any]  # by macro
     decoding: dict[str, Any]  # the model's defaults, as validation used them
     train_digest: str  # of the training tokens
     base_model: str | None  # the hub name that the run, or the run it came from, started with

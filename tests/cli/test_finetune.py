@@ -19,13 +19,6 @@ from t5x_ru.training.step import Trainer
 import tiny
 
 QUICK = [*tiny.MICRO, "--gin.LOG_PERIOD=1", "--gin.EVAL_PERIOD=0"]
-OFFLINE = """
-import sys
-sys.modules.update(tensorflow=None, torch=None)
-def refuse(event, arguments):
-    assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
-sys.addaudithook(refuse)
-"""
 
 
 def logged(run, name="loss"):
@@ -47,7 +40,17 @@ def assert_same_run(first, second):
 def unbroken(token_cache, process, tmp_path_factory):
     """Trained with no TensorFlow, no PyTorch and no network."""
     out = tmp_path_factory.mktemp("unbroken")
-    process("finetune", "--data", token_cache, "--out", out, "--steps", 60, *QUICK, before=OFFLINE)
+    process(
+        "finetune",
+        "--data",
+        token_cache,
+        "--out",
+        out,
+        "--steps",
+        60,
+        *QUICK,
+        without=["tensorflow", "torch"],
+    )
     return out
 
 

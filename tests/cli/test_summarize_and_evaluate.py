@@ -20,9 +20,9 @@ def rows(briefs):
 
 
 def test_standard_input_is_summarized_without_tensorflow(process, trained_run, model, rows):
-    text, before = rows[0]["text"], "import sys; sys.modules['tensorflow'] = None"
+    text = rows[0]["text"]
     result = process(
-        "summarize", "--model", trained_run, stdin=text.encode("cp1251"), before=before, LC_ALL="C"
+        "summarize", "--model", trained_run, stdin=text.encode("cp1251"), without=["tensorflow"], LC_ALL="C"
     )
     assert (result.out, result.err) == (model.summarize([text])[0] + "\n", "")
 
@@ -124,5 +124,5 @@ def test_an_unknown_model_gets_one_line(process, cli, briefs, tmp_path):
     "command", ["finetune", "summarize", "evaluate", "export", "vocab train", "data cache", "list"]
 )
 def test_help_needs_no_heavy_library(process, command):
-    before = "import sys; sys.modules.update(dict.fromkeys(['jax', 'numpy', 'tensorflow', 'nltk', 'gin']))"
-    assert process(*command.split(), "--help", before=before).out.startswith(f"usage: t5x-ru {command}")
+    heavy = ["jax", "numpy", "tensorflow", "nltk", "gin"]
+    assert process(*command.split(), "--help", without=heavy).out.startswith(f"usage: t5x-ru {command}")

@@ -17,7 +17,7 @@ AWKWARD = ["Строка\nи вторая\n\n🎉 № 5 «ёж»… 10²", "  п
 @pytest.fixture(scope="module")
 def exported(trained_run, process, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported")
-    process("export", trained_run, out, before="import sys; sys.modules.update(torch=None, tensorflow=None)")
+    process("export", trained_run, out, without=["torch", "tensorflow"])
     return out
 
 

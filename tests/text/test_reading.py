@@ -66,7 +66,7 @@ def test_a_cut_off_gzip_file_is_refused(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251"])
 def test_a_stream_is_one_document(encoding):
-    assert read_document(io.BytesIO(f"{PAIRS[0][0]}\r\n".encode(encoding))) == PAIRS[0][0]
+    assert read_document(io.BytesIO(f"{PAIRS[0][0]}\r\n".encode(encoding))) == PAIRS[0][0] + "\n"
 
 
 def test_a_document_past_the_limit_is_refused(monkeypatch):
