@@ -15,6 +15,7 @@ setup(
     package_data={"t5x_ru": ["configs/**/*.gin", "hub/*.jinja", "py.typed"]},
     entry_points={"console_scripts": ["t5x-ru = t5x_ru.cli.main:main"]},
     install_requires=[
+        "absl-py>=2",
         "charset-normalizer>=3.4",
         "filelock>=3.16",
         "flax>=0.12.8,<0.13",

@@ -21,13 +21,13 @@ fi
 heading() { printf '\n== %s\n' "$1"; }
 
 if (($#)); then
-  data=$1 fields=("${@:2}") size=2000 steps=${STEPS:-500}
+  data=$1 fields=("${@:2}") size=2000
   heading "Data"
   t5x-ru data split --data "$data" --held-out 100 --out "$out/data" ${fields[@]+"${fields[@]}"}
   fields+=(--encoding utf-8)
   caveat="A tiny model after a few minutes only shows that the steps work on your data. For quality, use --init."
 else
-  fields=(--encoding utf-8) size=740 steps=${STEPS:-800}
+  fields=(--encoding utf-8) size=740
   heading "Data: synthetic news briefs, filled in from templates"
   t5x-ru data synthetic --out "$out/data"
   caveat="These briefs are synthetic and easy: the scores show that training works, not how good a summarizer is."
@@ -38,7 +38,8 @@ heading "Vocabulary"
 t5x-ru vocab train "${source[@]}" --size "$size" --out "$out/vocab.model"
 
 heading "Training"
-t5x-ru finetune "${source[@]}" --gin_file runs/quickstart.gin --vocab "$out/vocab.model" --steps "$steps" --out "$out/run"
+t5x-ru finetune "${source[@]}" --gin_file runs/quickstart.gin --vocab "$out/vocab.model" \
+  --steps "${STEPS:-600}" --out "$out/run"
 
 heading "Summaries of test articles, which the model has not seen"
 t5x-ru summarize --model "$out/run" "$out/data/test.jsonl" "${fields[@]}" >"$out/predictions.jsonl"

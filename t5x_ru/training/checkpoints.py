@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+from absl import logging as absl_logging
 
 from t5x_ru.errors import UserError
 from t5x_ru.storage import read_json
 from t5x_ru.training.step import State
 
 _REMOVED = ".removed"
+
+# Orbax says this at every save that does without OCDBT.
+absl_logging.get_absl_logger().addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +63,11 @@ class Checkpoints:
         try:
             with ocp.StandardCheckpointer() as checkpointer:
                 return checkpointer.restore((self.folder / str(step) / item).absolute(), shapes)
-        except (OSError, ValueError, KeyError) as error:
-            raise self._damaged(step, " ".join(str(error).split())[:200]) from None
+        except Exception as error:  # Orbax raises plain Exceptions too
+            cause = error.__cause__ or error
+            if not isinstance(cause, OSError | ValueError | KeyError):
+                raise cause from None
+            raise self._damaged(step, " ".join(str(cause).split())[:200]) from None
 
     def read_state(self, step: int, shapes: State) -> State:
         return State(*(self.read(step, item, part) for item, part in shapes._asdict().items()))
@@ -72,7 +79,11 @@ class Checkpoints:
         for leftover in [*self.folder.glob("*.orbax-checkpoint-tmp*"), *self.folder.glob(f"*{_REMOVED}")]:
             shutil.rmtree(leftover)
         options = ocp.options.AsyncOptions(post_finalization_callback=self._prune)
-        checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
+        # Stacked layers make few arrays, so a folder for each costs little.
+        handlers = {item: ocp.StandardCheckpointHandler(use_ocdbt=False) for item in State._fields}
+        handler = ocp.CompositeCheckpointHandler(**handlers, progress=ocp.JsonCheckpointHandler())
+        checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
 
         def save(state: State, progress: Progress) -> None:
             items: dict[str, Any] = {

@@ -59,7 +59,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     layout = Layout(macros["SOURCE_FIELD"], macros["TARGET_FIELD"], macros.get("ENCODING"))
     source = Source(macros.get("DATA"), macros.get("MIXTURE_OR_TASK_NAME"), macros["MODULE_IMPORTS"], layout)
 
-    mesh = make_mesh(macros["MESH"])
+    mesh = _settle_mesh(macros, request)
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
     _settle_batch(macros, request.given, mesh)
     built = source.built_cache()
@@ -124,6 +124,16 @@ def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, comput
         settings.z_loss,
         settings.max_gradient_norm,
     )
+
+
+def _settle_mesh(macros: Macros, request: Request) -> jax.sharding.Mesh:
+    try:
+        return make_mesh(macros["MESH"])
+    except UserError:
+        if "MESH" in request.given:
+            raise
+    macros["MESH"] = request.defaults["MESH"]  # the stored one was for other devices
+    return make_mesh(macros["MESH"])
 
 
 def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> None:

@@ -112,6 +112,7 @@ def test_an_unknown_model_gets_one_line(process, cli, briefs, tmp_path):
             "--out",
             tmp_path / "run",
             status=2,
+            offline=False,
             **hub,
         )
         server.shutdown()

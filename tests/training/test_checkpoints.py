@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax.numpy as jnp
 import pytest
 
@@ -46,9 +48,16 @@ def test_an_unfinished_save_is_no_checkpoint_and_is_cleared(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
+@pytest.mark.parametrize("name", ["run [2]", "a*b?", "мой запуск", "100% #1|x", "{a,b}", "gs:x"])
+def test_any_folder_name_serves(tmp_path, name):
+    checkpoints = save_all(tmp_path / name, Progress(1), Progress(2))
+    assert checkpoints.steps() == [2]
+    assert checkpoints.read(2, "parameters", {"w": jnp.zeros(3, int)})["w"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:10])])
+def test_a_damaged_checkpoint_is_named(tmp_path, damage):
     checkpoints = save_all(tmp_path, Progress(1))
-    for path in (tmp_path / "1" / "parameters").rglob("d/*"):
-        path.write_bytes(path.read_bytes()[:10])
+    damage(tmp_path / "1" / "parameters" / "w" / "0")
     with pytest.raises(UserError, match="1 is damaged"):
         checkpoints.read(1, "parameters", {"w": jnp.zeros(3, int)})
