@@ -48,6 +48,6 @@ setup(
         "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
         "torch": ["torch>=2.6"],  # reads pytorch_model.bin; older releases load it unsafely
-        "test": ["mypy", "pytest", "rouge==0.3.2", "ruff", "torch>=2.6", "transformers>=5"],
+        "test": ["ctranslate2", "mypy", "pytest", "rouge==0.3.2", "ruff", "torch>=2.6", "transformers>=5"],
     },
 )

@@ -37,7 +37,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(sorted(by_case.values()))}."
 
 
-def require_choice(name: str, value: Any, known: Iterable[str]) -> None:
+def require_choice(name: str, value: Any, known: Iterable[Any]) -> None:
     known = list(known)
     if value not in known:
         raise UserError(f"{name} cannot be {value!r}; {suggest(value, known)}")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from t5x_ru.data.batch import Batch, Example, Lengths, Tokens, fill_rows, make_batch
+from t5x_ru.data.batch import Batch, Example, Lengths, fill_rows, make_batch
 from t5x_ru.decoding.beam_search import beam_search
 from t5x_ru.decoding.interface import Hypotheses
 from t5x_ru.decoding.options import DecodingOptions
@@ -21,6 +21,7 @@ from t5x_ru.models.parameters import Parameters, assemble
 from t5x_ru.models.stepper import TransformerStepper
 from t5x_ru.sharding import shard_count, sharding_of
 from t5x_ru.storage import cache_home
+from t5x_ru.text.framing import Tokens
 
 _SHORTEST_BUCKET = 64
 

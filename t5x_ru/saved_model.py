@@ -19,6 +19,7 @@ class SavedModel:
     decoding: dict[str, Any]  # defaults of the decoding options
     prefix: str
     max_input_tokens: int
+    dtype: str = "float32"  # of the stored weights; they are always read as float32
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a run, for the model card
 
     def __post_init__(self) -> None:
@@ -27,3 +28,18 @@ class SavedModel:
                 f"{self.name}: the tokenizer has {self.vocabulary.rows_needed} ids and the model only "
                 f"{self.config.vocab_size}; use the tokenizer files that it was trained with."
             )
+
+    def with_languages(self, source: str | None, target: str | None) -> "SavedModel":
+        """An mBART that reads and writes these languages. None leaves one as it is."""
+        vocabulary = self.vocabulary.with_languages(source, target)
+        config = dataclasses.replace(self.config, start_id=vocabulary.framing.targets.after[-1])
+        opening = structural_decoding(config, vocabulary)
+        decoding = {name: value for name, value in self.decoding.items() if name != "forced_bos_token_id"}
+        return dataclasses.replace(self, config=config, vocabulary=vocabulary, decoding=decoding | opening)
+
+
+def structural_decoding(config: ModelConfig, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The decoding options that make a summary begin and end as training targets do."""
+    opening = vocabulary.framing.targets.before
+    first = {"forced_bos_token_id": opening[0]} if opening else {}
+    return {"decoder_start_token_id": config.start_id, "eos_token_id": vocabulary.eos_id} | first

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from t5x_ru.data.batch import truncate
 from t5x_ru.decoding.options import DecodingOptions, resolve_options
 from t5x_ru.errors import TruncationWarning, UserError, require_integer, require_number
 from t5x_ru.inference import Runner, cache_compiled_programs
@@ -51,14 +50,18 @@ class Summarizer:
         model: str | Path,
         *,
         revision: str | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
         dtype: str | None = None,
         mesh: dict[str, int] = DEFAULT_MESH,
     ) -> "Summarizer":
         """Opens a run folder, one of its checkpoints, a Hugging Face folder or a hub name.
 
         `dtype` is "float32" or "bfloat16": by default the first on a CPU, the second on an accelerator.
+        `src_lang` and `tgt_lang` are mBART's codes, such as "ru_RU"; by default the model's own.
         """
-        return cls(open_model(model, revision), dtype, mesh)
+        saved = open_model(model, revision)
+        return cls(saved.with_languages(src_lang, tgt_lang) if src_lang or tgt_lang else saved, dtype, mesh)
 
     def summarize(self, texts: Iterable[str], **options: Any) -> list[str]:
         """One summary for each text, in order. Takes the options of `candidates`."""
@@ -120,13 +123,17 @@ class Summarizer:
                 f"There are {len(texts)} texts and {len(summaries)} summaries; give one for each."
             )
         vocabulary = self.saved.vocabulary
-        targets = [[*tokens, vocabulary.eos_id] for tokens in vocabulary.encode_each(summaries)]
+        targets = [vocabulary.framing.targets.around(tokens) for tokens in vocabulary.encode_each(summaries)]
+        for index, tokens in enumerate(targets):
+            self.saved.config.require_length(f"The length of summaries[{index}]", len(tokens))
         examples = list(zip(self._inputs(texts, prefix, max_input_tokens), targets, strict=True))
         return [row.tolist() for row in runner.log_probabilities(examples)]
 
     def options(self, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
-        return resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
+        options = resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
+        self.saved.config.require_length("max_new_tokens", options.steps)
+        return options
 
     def _with_batch_size(self, batch_size: int | None) -> Runner:
         if batch_size is not None:
@@ -141,11 +148,12 @@ class Summarizer:
         require_integer("max_input_tokens", limit, 2)
         if not isinstance(prefix, str):
             raise UserError(f"prefix must be a string, not {prefix!r}.")
-        vocabulary = self.saved.vocabulary
+        frame = self.saved.vocabulary.framing.inputs
+        self.saved.config.require_length("max_input_tokens", limit, frame.size + 1)
         inputs, cut = [], 0
-        for tokens in vocabulary.encode_each(prefix + text for text in texts):
-            inputs.append(truncate(tokens, limit, vocabulary.eos_id))
-            cut += len(tokens) >= limit
+        for tokens in self.saved.vocabulary.encode_each(texts, prefix):
+            inputs.append(frame.around(tokens, limit))
+            cut += len(tokens) + frame.size > limit
         if cut:
             warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=3)
         return inputs

@@ -40,7 +40,7 @@ class SeqioVocabulary(seqio.Vocabulary):
 
     def _encode(self, s: str) -> list[int]:
         # Unlike `encode`, this lets go of the interpreter lock, so tf.data's threads use every core.
-        return next(self._vocabulary.encode_each([self._prefix + clean_text(s, "A text of the task")]))
+        return next(self._vocabulary.encode_each([clean_text(s, "A text of the task")], self._prefix))
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)

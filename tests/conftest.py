@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -110,6 +111,20 @@ def token_cache(briefs, vocabulary, private_cache, tmp_path_factory):
     from t5x_ru.data.sources import Source
 
     return Source(str(briefs)).cache(vocabulary, "", tmp_path_factory.mktemp("tokens")).folder
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Gives the folder of a small random model in the shape of a published one. Do not change it."""
+    import stand_ins
+
+    @functools.cache
+    def folder_of(name):
+        folder = tmp_path_factory.mktemp(name)
+        stand_ins.MAKERS[name](folder)
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,7 @@ def test_an_installed_package_finds_its_configs_and_tasks(
 ):
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     python, (packages,) = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")
-    # The dependencies are borrowed. A plain path does not run that folder's own .pth files, so not the checkout.
+    # The dependencies are borrowed. That folder's own .pth files do not run, so the checkout is not.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip, alone = [python, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
     source = f"git+{repository.as_uri()}"

@@ -34,6 +34,15 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_languages(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--src-lang", metavar="CODE", help="mBART's code for the documents, such as ru_RU")
+    parser.add_argument("--tgt-lang", metavar="CODE", help="mBART's code for the summaries")
+
+
+def add_revision(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
+
+
 def add_modules(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--module-import", action="append", metavar="MODULE", help="registers seqio tasks; repeats"

@@ -21,6 +21,7 @@ def register(commands: Commands) -> None:
     tokens = parser.add_mutually_exclusive_group(required=True)
     tokens.add_argument("--vocab", metavar="FILE", help="the vocabulary")
     tokens.add_argument("--init", "--model", metavar="MODEL", help="a model whose vocabulary to use")
+    arguments.add_revision(parser)
     parser.add_argument("--prefix", metavar="TEXT", help="put before every document (default: the model's)")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
 
@@ -50,7 +51,7 @@ def cache(options: argparse.Namespace) -> None:
     else:
         from t5x_ru.opening import open_model
 
-        saved = open_model(options.init)
+        saved = open_model(options.init, options.revision)
         vocabulary, prefix = saved.vocabulary, saved.prefix
     prefix = prefix if options.prefix is None else options.prefix
     built = arguments.source_of(options).cache(vocabulary, prefix, options.out.expanduser())

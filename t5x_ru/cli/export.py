@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command
+from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_revision
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,8 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "export", "write a model as a folder that transformers opens", run)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("out", type=Path, metavar="OUT_DIR")
-    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
+    add_revision(parser)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as the model is stored")
     parser.add_argument(
         "--overwrite", action="store_true", help="replace the model in a folder that is not empty"
     )
@@ -29,5 +30,5 @@ def run(options: argparse.Namespace) -> None:
     if RunFolder.around(out) or out.resolve() == Path(options.model).expanduser().resolve():
         raise UserError(f"{out} holds a run or the model itself; export to another folder.")
     saved = open_model(options.model, options.revision)
-    export(saved, out, options.overwrite)
+    export(saved, out, options.overwrite, options.dtype)
     log.info("Exported %s to %s.", saved.name, out)

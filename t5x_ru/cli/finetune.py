@@ -5,7 +5,16 @@ import logging
 import shlex
 from collections.abc import Sequence
 
-from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_source, given, positive
+from t5x_ru.cli.arguments import (
+    MODEL_HELP,
+    Commands,
+    add_command,
+    add_languages,
+    add_revision,
+    add_source,
+    given,
+    positive,
+)
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,6 +28,9 @@ _MACROS = {
     "encoding": "ENCODING",
     "vocab": "VOCABULARY",
     "init": "INITIAL_CHECKPOINT_PATH",
+    "revision": "REVISION",
+    "src_lang": "SRC_LANG",
+    "tgt_lang": "TGT_LANG",
     "out": "MODEL_DIR",
     "steps": "TRAIN_STEPS",
     "epochs": "EPOCHS",
@@ -44,6 +56,8 @@ def register(commands: Commands) -> None:
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--vocab", metavar="FILE", help="start a new model with this vocabulary")
     start.add_argument("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
+    add_revision(parser)
+    add_languages(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder")
     length = parser.add_mutually_exclusive_group()
     length.add_argument(

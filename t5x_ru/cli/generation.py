@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from t5x_ru.cli.arguments import given, positive
+from t5x_ru.cli.arguments import add_languages, add_revision, given, positive
 from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
 from t5x_ru.errors import TruncationWarning
 
@@ -23,7 +23,8 @@ _CALL_OPTIONS = ("prefix", "max_input_tokens", "batch_size", "seed")
 
 def add_generation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
-    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
+    add_revision(group)
+    add_languages(group)
     group.add_argument(
         "--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16"
     )
@@ -48,7 +49,7 @@ def generator(
     from t5x_ru.progress import progress_bar
     from t5x_ru.summarizer import Summarizer
 
-    model = Summarizer.load(options.model, revision=options.revision, dtype=options.dtype)
+    model = Summarizer.load(options.model, **given(options, "revision", "src_lang", "tgt_lang", "dtype"))
     decoding = given(options, *OPTION_NAMES)
     steps = model.options(**decoding).steps
     truncations: list[TruncationWarning] = []

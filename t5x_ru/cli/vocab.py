@@ -4,14 +4,23 @@ import argparse
 import logging
 from pathlib import Path
 
-from t5x_ru.cli.arguments import DATA_HELP, Commands, add_command, add_layout, layout_of, positive
+from t5x_ru.cli.arguments import (
+    DATA_HELP,
+    MODEL_HELP,
+    Commands,
+    add_command,
+    add_layout,
+    add_revision,
+    layout_of,
+    positive,
+)
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def register(commands: Commands) -> None:
-    actions = add_command(commands, "vocab", "make a vocabulary").add_subparsers(
+    actions = add_command(commands, "vocab", "make or trim a vocabulary").add_subparsers(
         metavar="ACTION", required=True
     )
     parser = add_command(actions, "train", "train a SentencePiece vocabulary on the training split", train)
@@ -21,6 +30,16 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    add_layout(parser)
+
+    parser = add_command(actions, "trim", "cut a multilingual model to the pieces that a corpus uses", trim)
+    parser.add_argument("--model", required=True, metavar="MODEL", help=MODEL_HELP)
+    add_revision(parser)
+    parser.add_argument("--data", required=True, metavar="PATH", help=f"{DATA_HELP}; or a text file")
+    parser.add_argument(
+        "--size", type=positive, default=30_000, metavar="N", help="most ids (default: 30000)"
+    )
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new Hugging Face folder")
     add_layout(parser)
 
 
@@ -40,3 +59,24 @@ def train(options: argparse.Namespace) -> None:
         out, train_vocabulary(read_texts(training_files(options.data), layout_of(options)), options.size)
     )
     log.info("Wrote a vocabulary of %d ids to %s.", Vocabulary.load(out).size, out)
+
+
+def trim(options: argparse.Namespace) -> None:
+    from t5x_ru.hub import trimming
+    from t5x_ru.hub.export import export
+    from t5x_ru.models.parameters import count_parameters
+    from t5x_ru.opening import open_model
+    from t5x_ru.storage import is_vacant
+    from t5x_ru.text.reading import read_texts
+    from t5x_ru.text.splits import training_files
+
+    out, files = options.out.expanduser(), training_files(options.data)
+    if not is_vacant(out):
+        raise UserError(f"{out} already exists; choose a new folder for the trimmed model.")
+    whole = open_model(options.model, options.revision)
+    trimmed = trimming.trim(whole, read_texts(files, layout_of(options)), options.size)
+    export(trimmed, out)
+    before, after = (count_parameters(model.config) for model in (whole, trimmed))
+    print(f"Pieces: {whole.vocabulary.size:,} -> {trimmed.vocabulary.size:,}")
+    saving = f"{1 - after / before:.0%} saved, {(before - after) * 4e-6:,.1f} MB in float32"
+    print(f"Parameters: {before:,} -> {after:,} ({saving})")

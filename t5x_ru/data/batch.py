@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-Tokens = Int[np.ndarray, "length"] | Sequence[int]
+from t5x_ru.text.framing import Tokens
+
 Example = tuple[Tokens, Tokens]
 
 
 class Lengths(NamedTuple):
-    """Tokens in a row, end tokens counted."""
+    """Tokens in a row, special ones counted."""
 
     inputs: int
     targets: int
@@ -24,11 +25,6 @@ class Batch(NamedTuple):
     input_segments: Int[Any, "batch input"]
     targets: Int[Any, "batch target"]
     target_segments: Int[Any, "batch target"]
-
-
-def truncate(tokens: Tokens, length: int, end_id: int) -> Int[np.ndarray, "length"]:
-    """`tokens` and an end token, at most `length` together. The cut never takes the end token."""
-    return np.append(np.asarray(tokens[: length - 1], np.int32), np.int32(end_id))
 
 
 def fill_rows(

@@ -1,7 +1,7 @@
 """The token cache: a folder of tokenized examples with random access. It needs only NumPy to read.
 
 Each shard of a split is one array of tokens, in which every example's inputs are followed by its
-targets, and one array of their lengths. Examples are stored whole and without end tokens, so one
+targets, and one array of their lengths. Examples are stored whole and without special tokens, so one
 cache serves every sequence length. Splits other than train keep their text too, for scoring.
 """
 
@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from t5x_ru.data.batch import Example, Tokens
+from t5x_ru.data.batch import Example
 from t5x_ru.errors import UserError
 from t5x_ru.storage import read_versioned, write_json
+from t5x_ru.text.framing import Tokens
 from t5x_ru.text.splits import TRAIN
 from t5x_ru.text.vocabulary import Vocabulary
 
@@ -52,7 +53,7 @@ class CachedSplit:
 
     @functools.cached_property
     def lengths(self) -> Int[np.ndarray, "examples 2"]:
-        """Of inputs and targets, without end tokens."""
+        """Of inputs and targets, without special tokens."""
         return np.concatenate([np.diff(bounds).reshape(-1, 2) for _, bounds in self._arrays])
 
     def texts(self) -> Iterator[tuple[str, str]]:

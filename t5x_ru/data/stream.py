@@ -10,18 +10,21 @@ import functools
 import numpy as np
 from jaxtyping import Int
 
-from t5x_ru.data.batch import Batch, Example, Lengths, make_batch, truncate
+from t5x_ru.data.batch import Batch, Lengths, make_batch
 from t5x_ru.data.cache import CachedSplit
 from t5x_ru.data.packing import pack
+from t5x_ru.text.framing import Framing
 
 # Changing either would change the batches of runs that resume.
 BLOCK_EXAMPLES, WINDOW_BLOCKS = 1024, 256
 
 
 class RowStream:
-    def __init__(self, split: CachedSplit, lengths: Lengths, end_id: int, packed: bool, seed: int) -> None:
+    def __init__(
+        self, split: CachedSplit, lengths: Lengths, framing: Framing, packed: bool, seed: int
+    ) -> None:
         self.lengths = lengths
-        self._split, self._end_id, self._packed, self._seed = split, end_id, packed, seed
+        self._split, self._framing, self._packed, self._seed = split, framing, packed, seed
         self._block = functools.lru_cache(2 * WINDOW_BLOCKS)(self._pack_block)
         self._epoch = functools.lru_cache(2)(self._deal_blocks)
         self._window = functools.lru_cache(2)(self._shuffle_window)
@@ -31,7 +34,8 @@ class RowStream:
 
     def batch(self, start: int, count: int) -> Batch:
         rows = [self.examples_at(position) for position in range(start, start + count)]
-        return make_batch([[self._example(index) for index in row] for row in rows], self.lengths)
+        examples = [[self._framing.around(self._split[index], self.lengths) for index in row] for row in rows]
+        return make_batch(examples, self.lengths)
 
     def examples_at(self, position: int) -> list[int]:
         """The indices of the examples in a row."""
@@ -40,16 +44,11 @@ class RowStream:
         window = int(np.searchsorted(starts, offset, side="right")) - 1
         return self._window(epoch, window)[offset - starts[window]]
 
-    def _example(self, index: int) -> Example:
-        inputs, targets = self._split[index]
-        return (
-            truncate(inputs, self.lengths.inputs, self._end_id),
-            truncate(targets, self.lengths.targets, self._end_id),
-        )
-
     def _pack_block(self, block: int) -> list[list[int]]:
         first = block * BLOCK_EXAMPLES
-        sizes = np.minimum(self._split.lengths[first : first + BLOCK_EXAMPLES] + 1, self.lengths)
+        sizes = np.minimum(
+            self._split.lengths[first : first + BLOCK_EXAMPLES] + self._framing.sizes, self.lengths
+        )
         rows = pack(sizes, self.lengths) if self._packed else [[index] for index in range(len(sizes))]
         return [[first + index for index in row] for row in rows]
 

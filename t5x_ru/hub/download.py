@@ -7,10 +7,11 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from t5x_ru.errors import UserError
-from t5x_ru.hub.loading import CONFIG_FILE, GENERATION_FILE, family_of
+from t5x_ru.hub.families import complete_settings
+from t5x_ru.hub.loading import CONFIG_FILE, GENERATION_FILE
 from t5x_ru.hub.tensors import PYTORCH_FILES, SAFETENSORS_FILES, has_weights
 from t5x_ru.storage import read_json
-from t5x_ru.text import vocabulary
+from t5x_ru.text import tokenizer_files
 
 _KINDS = "a model is a run folder, a Hugging Face folder or a hub name"
 
@@ -27,10 +28,10 @@ def download(name: str, revision: str | None = None) -> Path:
         )
 
     try:
-        folder = fetch(CONFIG_FILE, GENERATION_FILE, *vocabulary.FILES)
+        folder = fetch(CONFIG_FILE, GENERATION_FILE, *tokenizer_files.FILES)
         if not (folder / CONFIG_FILE).is_file():
             raise UserError(f"{name} has no {CONFIG_FILE} on the hub; give a model saved by transformers.")
-        family_of(read_json(folder / CONFIG_FILE), name)  # before gigabytes are fetched in vain
+        complete_settings(read_json(folder / CONFIG_FILE), name)  # before gigabytes are fetched in vain
         fetch(*SAFETENSORS_FILES)
         return folder if has_weights(folder, SAFETENSORS_FILES) else fetch(*PYTORCH_FILES)
     except errors.HFValidationError:

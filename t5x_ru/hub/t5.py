@@ -1,9 +1,9 @@
-"""T5 as transformers stores it."""
+"""T5, mT5 and umT5 as transformers stores them."""
 
 import dataclasses
 from typing import Any
 
-from t5x_ru.errors import UserError, require_choice
+from t5x_ru.hub.activations import our_activation, their_activation
 from t5x_ru.hub.tensors import Tensors, same_tensor
 from t5x_ru.hub.weights import WeightMap
 from t5x_ru.models.config import ModelConfig
@@ -20,46 +20,50 @@ _FIELDS = {
     "relative_buckets": ("relative_attention_num_buckets", 32),
     "relative_max_distance": ("relative_attention_max_distance", 128),
     "norm_epsilon": ("layer_norm_epsilon", 1e-6),
-    "start_id": ("decoder_start_token_id", 0),
-    "end_id": ("eos_token_id", 1),
-    "pad_id": ("pad_token_id", 0),
 }
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "silu"}
-_SYNONYMS = {"gelu_pytorch_tanh": "gelu_new", "swish": "silu"}
+_MULTILINGUAL = {
+    "vocab_size": 250112,
+    "d_ff": 1024,
+    "num_layers": 8,
+    "num_heads": 6,
+    "feed_forward_proj": "gated-gelu",
+}
 _EMBEDDING, _HEAD = "shared.weight", "lm_head.weight"
 _EMBEDDING_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
-def read_config(settings: dict[str, Any], tensors: Tensors) -> ModelConfig:
+def usual_settings(family: str) -> dict[str, Any]:
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    return ids | {"tokenizer_class": "T5Tokenizer"} | ({} if family == "t5" else _MULTILINGUAL)
+
+
+def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     fields = {ours: settings.get(theirs, default) for ours, (theirs, default) in _FIELDS.items()}
     kind = str(settings.get("feed_forward_proj", "relu"))
-    activation = settings.get(
-        "dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    )
-    activation = _SYNONYMS.get(activation, activation)
-    require_choice("The activation", activation, _ACTIVATIONS)
+    activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     # transformers 5 writes `tie_word_embeddings: true` for every T5. The tensors tell the truth.
-    flag = settings.get("tie_word_embeddings") is not False
+    flag = settings.get("tie_word_embeddings")
     embedding = next((tensors[name] for name in (_EMBEDDING, *_EMBEDDING_COPIES) if name in tensors), None)
-    tied = flag and (_HEAD not in tensors or embedding is None or same_tensor(embedding, tensors[_HEAD]))
-    if settings.get("is_encoder_decoder") is False:
-        raise UserError("It is only the encoder of a T5; give a whole model.")
-    return ModelConfig(
-        **fields,
-        decoder_layers=settings.get("num_decoder_layers") or fields["encoder_layers"],
-        activation=_ACTIVATIONS[activation],
-        gated=settings.get("is_gated_act", kind.startswith("gated-")),
-        tie_embeddings=tied,
-        scale_output=settings.get("scale_decoder_outputs", flag),
+    tied = flag is not False and (
+        _HEAD not in tensors or embedding is None or same_tensor(embedding, tensors[_HEAD])
     )
+    scaled = settings.get("scale_decoder_outputs", flag is not False)
+    if settings["model_type"] == "mt5":  # transformers 5 never scales it, and 4 did if it was tied
+        scaled = flag is True and str(settings.get("transformers_version")).startswith("4.")
+    return fields | {
+        "decoder_layers": settings.get("num_decoder_layers") or fields["encoder_layers"],
+        "activation": our_activation(settings.get("dense_act_fn", activation)),
+        "gated": settings.get("is_gated_act", kind.startswith("gated-")),
+        "tie_embeddings": tied,
+        "scale_output": scaled,
+    }
 
 
-def write_config(config: ModelConfig) -> dict[str, Any]:
-    activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
+def write_architecture(config: ModelConfig) -> dict[str, Any]:
+    activation = their_activation(config.activation)
     kind = "gated-" * config.gated + activation
     return {
-        "model_type": "t5",
-        "architectures": ["T5ForConditionalGeneration"],
+        "architectures": [f"{config.family.upper()}ForConditionalGeneration"],
         **{theirs: getattr(config, ours) for ours, (theirs, _) in _FIELDS.items()},
         "num_decoder_layers": config.decoder_layers,
         "feed_forward_proj": "gated-gelu" if kind == "gated-gelu_new" else kind,
@@ -70,8 +74,11 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
-    """The same function in a form that transformers 4 can state, where only a tied head scales its input."""
-    if config.tie_embeddings == config.scale_output:
+    """The same function in a form that transformers 4 and 5 read alike.
+
+    In 4, a head scales its input just if it is tied. In 5, that of an mT5 never does.
+    """
+    if config.tie_embeddings == config.scale_output and not (config.family == "mt5" and config.scale_output):
         return config, parameters
     head = parameters["embedding.table" if config.tie_embeddings else "head.table"]
     head = head * config.embed_dim**-0.5 if config.scale_output else head
@@ -93,9 +100,8 @@ def weight_map(config: ModelConfig) -> WeightMap:
             names[f"{stack}.layers.{ours}_norm.scale"] = f"{block}.layer_norm.weight"
             for matrix, letter in matrices.items():
                 names[f"{stack}.layers.{ours}.{matrix}.kernel"] = f"{block}.{theirs}.{letter}.weight"
-        names[f"{stack}.position_bias.table"] = (
-            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        )
+        bias = f"{stack}.block.{{}}.layer.0.SelfAttention.relative_attention_bias.weight"
+        names |= {f"{stack}.position_bias.table": bias.format(0), f"{stack}.layers.position_bias.table": bias}
         names[f"{stack}.final_norm.scale"] = f"{stack}.final_layer_norm.weight"
     aliases = dict.fromkeys([*_EMBEDDING_COPIES, *[_HEAD] * config.tie_embeddings], _EMBEDDING)
     return WeightMap(

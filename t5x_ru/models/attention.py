@@ -45,14 +45,16 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         shape, axes = (config.embed_dim, config.num_heads * config.head_dim), ("embed", "heads")
         self.num_heads = config.num_heads
+        self.query_scale = config.head_dim**-0.5 if config.style.scale_queries else None
         # T5 does not scale the logits; it starts the queries that much smaller.
-        self.query = Dense(shape, axes, rngs, gain=config.head_dim**-0.5)
-        self.key = Dense(shape, axes, rngs)
-        self.value = Dense(shape, axes, rngs)
-        self.output = Dense(shape[::-1], axes[::-1], rngs)
+        self.query = Dense(config, shape, axes, rngs, gain=config.head_dim**-0.5)
+        self.key = Dense(config, shape, axes, rngs)
+        self.value = Dense(config, shape, axes, rngs)
+        self.output = Dense(config, shape[::-1], axes[::-1], rngs)
 
     def queries(self, x: Float[Array, "batch length embed"]) -> Heads:
-        return self._split(self.query(x))
+        queries = self._split(self.query(x))
+        return queries * self.query_scale if self.query_scale else queries
 
     def keys_and_values(self, x: Float[Array, "batch length embed"]) -> tuple[Heads, Heads]:
         return self._split(self.key(x)), self._split(self.value(x))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number
+from t5x_ru.models.styles import STYLES, Style
 
 ROW_MULTIPLE = 128  # embeddings are padded to it, so that they divide over any tensor axis
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -22,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class Architecture:
     """The shape of a Transformer, whatever its vocabulary. The files in gin/models set these fields."""
 
+    family: str = "t5"  # a key of STYLES
     embed_dim: int
     mlp_dim: int
     num_heads: int
@@ -32,6 +34,8 @@ class Architecture:
     gated: bool = False
     tie_embeddings: bool = True
     scale_output: bool = True  # by embed_dim^-0.5 before the head, as T5 v1.0 does
+    scale_embedding: bool = False  # by embed_dim^0.5, as mBART and PEGASUS do
+    max_positions: int = 1024  # only absolute positions have an end
     relative_buckets: int = 32
     relative_max_distance: int = 128
     norm_epsilon: float = 1e-6
@@ -47,6 +51,33 @@ class Architecture:
         require_number("norm_epsilon", self.norm_epsilon)
         require_integer("relative_buckets", self.relative_buckets, 4)
         require_integer("relative_max_distance", self.relative_max_distance, self.relative_buckets // 2 + 1)
+        require_choice("family", self.family, STYLES)
+        for name, value in self.style.fixed.items():
+            if getattr(self, name) != value:
+                raise UserError(
+                    f"A {self.family} model needs {name} = {value}; start from its file in models/."
+                )
+        if self.style.biases and self.num_heads * self.head_dim != self.embed_dim:
+            raise UserError(
+                f"In a {self.family} model, num_heads x head_dim must equal embed_dim; change one."
+            )
+
+    @property
+    def style(self) -> Style:
+        return STYLES[self.family]
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that the encoder or the decoder can take, if there is a limit."""
+        return None if self.style.positions.startswith("relative") else self.max_positions
+
+    def require_length(self, name: str, length: int, least: int = 1) -> None:
+        if length < least:
+            raise UserError(
+                f"{name} is {length}, which this model's special tokens fill; give {least} or more."
+            )
+        if self.longest and length > self.longest:
+            raise UserError(f"{name} is {length}, and the model has only {self.longest} positions; lower it.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -27,25 +27,50 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> Float[Array, "
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
 
 
+class Frozen(nnx.Param):
+    """Stored and exported like a parameter, and never trained."""
+
+    def fixed(self) -> Array:
+        return jax.lax.stop_gradient(self[...])
+
+
 class Dense(nnx.Module):
     def __init__(
-        self, shape: tuple[int, int], axes: tuple[str, str], rngs: nnx.Rngs, gain: float = 1.0
+        self,
+        config: ModelConfig,
+        shape: tuple[int, int],
+        axes: tuple[str, str],
+        rngs: nnx.Rngs,
+        gain: float = 1.0,
     ) -> None:
-        self.kernel = nnx.Param(normal(rngs, shape, gain * shape[0] ** -0.5), axes=axes)
+        self.kernel = nnx.Param(
+            normal(rngs, shape, config.style.init_std or gain * shape[0] ** -0.5), axes=axes
+        )
+        self.bias = nnx.Param(jnp.zeros(shape[1]), axes=axes[1:]) if config.style.biases else None
 
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
-        return contract("...i,io->...o", x, self.kernel[...])
+        y = contract("...i,io->...o", x, self.kernel[...])
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-class RMSNorm(nnx.Module):
+class Norm(nnx.Module):
+    """RMSNorm, or LayerNorm in a style with biases."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.epsilon = config.norm_epsilon
-        self.scale = nnx.Param(jnp.ones(config.embed_dim, jnp.float32), axes=(None,))
+        self.scale = nnx.Param(jnp.ones(config.embed_dim), axes=(None,))
+        self.bias = nnx.Param(jnp.zeros(config.embed_dim), axes=(None,)) if config.style.biases else None
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
         wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * self.scale[...]).astype(x.dtype)
+        if self.bias is not None:
+            wide -= wide.mean(axis=-1, keepdims=True)
+        wide = (
+            wide
+            * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+            * self.scale[...]
+        )
+        return (wide if self.bias is None else wide + self.bias[...]).astype(x.dtype)
 
 
 class TokenTable(nnx.Module):
@@ -76,9 +101,9 @@ class FeedForward(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         shape, axes = (config.embed_dim, config.mlp_dim), ("embed", "mlp")
         self.activation = config.activation
-        self.gate = Dense(shape, axes, rngs) if config.gated else None
-        self.up = Dense(shape, axes, rngs)
-        self.down = Dense(shape[::-1], axes[::-1], rngs)
+        self.gate = Dense(config, shape, axes, rngs) if config.gated else None
+        self.up = Dense(config, shape, axes, rngs)
+        self.down = Dense(config, shape[::-1], axes[::-1], rngs)
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Float[Array, "*batch embed"], dropout: Dropout) -> Float[Array, "*batch embed"]:

@@ -9,13 +9,14 @@ import jax
 from flax import nnx
 
 from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.layers import Frozen
 from t5x_ru.models.transformer import Transformer
 from t5x_ru.sharding import divisible_axes, sharding_of
 
 Parameters = dict[str, jax.Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
-VOCABULARY_TABLES = ("embedding.table", "head.table")  # their last rows are padding
+VOCABULARY_TABLES = ("embedding.table", "head.table", "logits_bias")  # their last rows are padding
 
 
 def is_stacked(name: str) -> bool:
@@ -44,10 +45,17 @@ def parameter_shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None)
     return shapes
 
 
+def trained_names(config: ModelConfig) -> list[str]:
+    return [
+        name for name, variable in _variables(_skeleton(config)).items() if not isinstance(variable, Frozen)
+    ]
+
+
 def count_parameters(config: ModelConfig) -> int:
-    """The count that transformers would give: rows that only pad an embedding are left out."""
+    """Those that are trained. Rows that only pad an embedding are left out."""
     padding = (config.padded_vocab_size - config.vocab_size) * config.embed_dim * (2 - config.tie_embeddings)
-    return sum(math.prod(shape.shape) for shape in parameter_shapes(config).values()) - padding
+    shapes = parameter_shapes(config)
+    return sum(math.prod(shapes[name].shape) for name in trained_names(config)) - padding
 
 
 def initialize(config: ModelConfig, seed: int, shapes: Shapes | None = None) -> Parameters:

@@ -1,12 +1,13 @@
-"""T5's relative position bias: a learnt number for each head and bucket of distances."""
+"""How a model knows where a token stands: a bias by distance, or a vector for each position."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from t5x_ru.models.config import ModelConfig
-from t5x_ru.models.layers import normal
+from t5x_ru.models.layers import Frozen, normal
 
 
 def bucket_of(
@@ -28,6 +29,8 @@ def bucket_of(
 
 
 class RelativeBias(nnx.Module):
+    """T5's: a learnt number for each head and bucket of distances."""
+
     def __init__(self, config: ModelConfig, causal: bool, rngs: nnx.Rngs) -> None:
         self.causal, self.max_distance = causal, config.relative_max_distance
         shape = (config.relative_buckets, config.num_heads)
@@ -46,3 +49,41 @@ class RelativeBias(nnx.Module):
         # that is a plain sum, where a lookup for each pair would need a slow scatter.
         repeated = jnp.tile(self.by_offset(length), length)[:, : length * (2 * length - 1)]
         return repeated.reshape(-1, length, 2 * length - 1)[:, :, length - 1 :]
+
+
+class LearnedPositions(nnx.Module):
+    OFFSET = 2  # rows that BART's tables begin with and never use
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        shape = (config.max_positions + self.OFFSET, config.embed_dim)
+        self.table = nnx.Param(normal(rngs, shape, config.style.init_std or 1), axes=(None, "embed"))
+
+    def __call__(self, positions: Int[Array, "*shape"]) -> Float[Array, "*shape embed"]:
+        return self.table[...].at[positions + self.OFFSET].get(mode="clip")  # only padding lies past the end
+
+
+class SinusoidalPositions(nnx.Module):
+    """Stored, though never trained: a file in half precision has rounded them, and its model reads those."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.table = Frozen(jnp.asarray(sinusoids(config)), axes=(None, "embed"))
+
+    def __call__(self, positions: Int[Array, "*shape"]) -> Float[Array, "*shape embed"]:
+        return self.table.fixed().at[positions].get(mode="clip")
+
+
+ABSOLUTE_POSITIONS = {"learned": LearnedPositions, "sinusoidal": SinusoidalPositions}
+
+
+def sinusoids(config: ModelConfig) -> Float[np.ndarray, "positions embed"]:
+    """Those of Vaswani et al., with all the sines before all the cosines."""
+    width = config.embed_dim
+    angles = np.arange(config.max_positions)[:, None] / 10_000 ** (np.arange(0, width, 2) / width)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)[:, :width].astype(np.float32)
+
+
+def positions_in(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+    """Each token's place in its own example."""
+    places = jnp.arange(segments.shape[1])
+    starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), places, 0)
+    return places - jax.lax.cummax(starts, axis=1)

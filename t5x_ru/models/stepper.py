@@ -55,11 +55,15 @@ class TransformerStepper:
         rows, beams, steps = cache.ancestors.shape
         ancestors = cache.ancestors.at[:, :, step].set(jnp.arange(beams))
         own_slots = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
-        offsets = self._model.decoder.position_bias.by_offset(steps)
-        bias = jnp.repeat(
-            jax.lax.dynamic_slice_in_dim(offsets, steps - 1 - step, steps, axis=1), beams, axis=1
-        )
+        decoder = self._model.decoder
         written: list[tuple[Heads, Heads]] = []
+
+        def slot_bias() -> Float[Array, "heads 1 slots"] | None:
+            table = self._layers[index].position_bias or decoder.position_bias
+            if table is None:
+                return None
+            by_step = jax.lax.dynamic_slice_in_dim(table.by_offset(steps), steps - 1 - step, steps, axis=1)
+            return jnp.repeat(by_step, beams, axis=1)[:, None]
 
         def read_self(attention: Attention, x: Hidden) -> Hidden:
             keys, values = (
@@ -67,15 +71,15 @@ class TransformerStepper:
                 for past, new in zip(cache.layers[index], attention.keys_and_values(x), strict=True)
             )
             written.append((keys, values))
-            return attention.combine(attend(attention.queries(x), keys, values, own_slots, bias[:, None]))
+            return attention.combine(attend(attention.queries(x), keys, values, own_slots, slot_bias()))
 
         def read_memory(attention: Attention, x: Hidden) -> Hidden:
             return attention.combine(attend(attention.queries(x), *self._memory[index], self._visible))
 
-        x = self._model.embed(tokens, self._compute)
+        x = decoder.begin(self._model.embed(tokens), step, self._compute)
         for index in range(len(self._layers)):
             x = self._layers[index](x, read_self, read_memory)
-        logits = self._model.logits(self._model.decoder.final_norm(x))
+        logits = self._model.logits(decoder.finish(x))
         return logits[..., : self._model.config.vocab_size], Cache(written, ancestors)
 
     def reorder(self, cache: Cache, parents: Int[Array, "batch beams"]) -> Cache:

@@ -19,10 +19,7 @@ def sentinels(count: int = SENTINEL_COUNT) -> list[str]:
     return [f"<extra_id_{number}>" for number in reversed(range(count))]
 
 
-def convert(
-    content: bytes, name: str, extra_ids: int = SENTINEL_COUNT
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns the tokenizer's definition, and its special tokens by role. Missing sentinels are appended."""
+def parse(content: bytes, name: str) -> pb.ModelProto:
     proto = pb.ModelProto()
     try:
         proto.ParseFromString(content)
@@ -33,7 +30,30 @@ def convert(
     spec = proto.trainer_spec
     if spec.model_type not in (spec.UNIGRAM, spec.BPE) or spec.treat_whitespace_as_suffix:
         raise UserError(f"{name} is neither a plain unigram nor a BPE model; use `t5x-ru vocab train`.")
+    return proto
 
+
+def roles_of(proto: pb.ModelProto) -> dict[str, str]:
+    spec = proto.trainer_spec
+    return {"pad_token": spec.pad_piece, "eos_token": spec.eos_piece, "unk_token": spec.unk_piece}
+
+
+def rearrange(proto: pb.ModelProto, first: list[str], replaced: int, last: list[str]) -> None:
+    """Puts the special tokens `first` in place of the first `replaced` pieces, and `last` after the rest."""
+    unknown = proto.trainer_spec.unk_piece
+    before, after = (
+        [_Piece(piece=token, type=_Piece.UNKNOWN if token == unknown else _Piece.CONTROL) for token in tokens]
+        for tokens in (first, last)
+    )
+    pieces = pb.ModelProto(pieces=[*before, *proto.pieces[replaced:], *after]).pieces
+    del proto.pieces[:]
+    proto.pieces.extend(pieces)
+    proto.trainer_spec.unk_id = next(index for index, piece in enumerate(pieces) if piece.piece == unknown)
+
+
+def convert(proto: pb.ModelProto, extra_ids: int = SENTINEL_COUNT) -> dict[str, Any]:
+    """The tokenizer's definition. Sentinels are appended unless the model has them."""
+    spec = proto.trainer_spec
     tokenizer = Tokenizer(_model(proto))
     tokenizer.normalizer = normalizers.Sequence(_normalizers(proto.normalizer_spec))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -46,8 +66,7 @@ def convert(
         special += sentinels(extra_ids)
     special.append(spec.pad_piece)  # SentencePiece has none by default
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
-    roles = {"pad_token": spec.pad_piece, "eos_token": spec.eos_piece, "unk_token": spec.unk_piece}
-    return json.loads(tokenizer.to_str()), roles
+    return json.loads(tokenizer.to_str())
 
 
 def _model(proto: pb.ModelProto) -> models.Model:

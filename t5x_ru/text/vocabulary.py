@@ -4,6 +4,7 @@ Whatever file a vocabulary comes from, it runs as a `tokenizer.json`, and that v
 what a run stores and an export hands to transformers. The three cannot disagree.
 """
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -13,17 +14,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from t5x_ru.errors import UserError
-from t5x_ru.storage import read_json, write_file, write_json
-from t5x_ru.text import sentencepiece_format
+from t5x_ru.storage import write_file, write_json
+from t5x_ru.text.framing import Frame, Framing
+from t5x_ru.text.tokenizer_files import (
+    DEFINITION_FILE,
+    SETTINGS_FILE,
+    Definition,
+    TokenizerSpec,
+    read_folder,
+    read_sentencepiece,
+)
 
-_DEFINITION, _SETTINGS, _SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "spiece.model"
-_ROLES_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
-FILES = (_DEFINITION, _SETTINGS, _SENTENCEPIECE, _ROLES_FILE, _ADDED_FILE)
-
-_T5_ROLES = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 # What `clean_up_tokenization_spaces` does to decoded text in transformers, in this order.
 _TIDYING = [(" " + mark, mark) for mark in ".?!,"] + [(" ' ", "'")]
 _TIDYING += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'re")]
@@ -32,96 +36,80 @@ _TIDYING += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'r
 class Vocabulary:
     """A tokenizer under which text stays text: spelling `</s>` or a sentinel never yields that token."""
 
-    def __init__(
-        self,
-        definition: dict[str, Any],
-        roles: dict[str, str],
-        *,
-        tidy_spaces: bool = False,
-        sentencepiece: bytes | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        special = {token["content"]: token["id"] for token in definition["added_tokens"] if token["special"]}
-        for role in ("eos_token", "pad_token"):
-            if roles.get(role) not in special:
-                raise UserError(f"The vocabulary has no {role} {roles.get(role)}; use `t5x-ru vocab train`.")
-        self.eos_id: int = special[roles["eos_token"]]
-        self.pad_id: int = special[roles["pad_token"]]
-        self.unk_id: int | None = special.get(roles.get("unk_token"))
-        self.max_length = max_length  # of an input, if the tokenizer's files state one
-        self._roles = {role: token for role, token in roles.items() if token in special}
-        self._special_ids = set(special.values())
-        self._tidy_spaces = tidy_spaces
-        self._sentencepiece = sentencepiece
-        definition = definition | {
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec = spec
+        self._special = {
+            token["content"]: token["id"] for token in spec.definition["added_tokens"] if token["special"]
+        }
+        self.roles = {role: token for role, token in spec.roles.items() if token in self._special}
+        end, languages = spec.roles["eos_token"], spec.languages
+        self._template, target = (
+            [languages.template(code, end) for code in languages.codes] if languages else [spec.template] * 2
+        )
+        for token in end, spec.roles["pad_token"], *itertools.chain(*self._template, *target):
+            if token not in self._special:
+                raise UserError(f"The vocabulary has no special token {token}; use `t5x-ru vocab train`.")
+        self.eos_id: int = self._special[end]
+        self.pad_id: int = self._special[spec.roles["pad_token"]]
+        self.unk_id: int | None = self._special.get(spec.roles["unk_token"])
+        # A summary must end, even if the tokenizer does not end its texts.
+        self.framing = Framing(self._frame(*self._template), self._frame(target[0], target[1] or [end]))
+        self._definition = spec.definition | {
             "truncation": None,
             "padding": None,
-            "pre_tokenizer": _guarded_pre_tokenizer(definition, special),
-            "post_processor": _end_token_template(roles["eos_token"], self.eos_id),
+            "pre_tokenizer": _guarded_pre_tokenizer(spec.definition, self._special),
+            "post_processor": None,
         }
-        self._definition = json.dumps(definition, ensure_ascii=False)
-        self._tokenizer = Tokenizer.from_str(self._definition)
+        try:
+            self._tokenizer = Tokenizer.from_str(json.dumps(self._definition, ensure_ascii=False))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"The tokenizer cannot be read ({error}); restore its files.") from None
         self._tokenizer.encode_special_tokens = True
 
     @classmethod
     def load(cls, path: str | Path) -> "Vocabulary":
         """Opens a SentencePiece model, or a folder of Hugging Face tokenizer files."""
         path = Path(path).expanduser()
-        if path.name == _DEFINITION and path.is_file():
-            return cls._from_folder(path.parent)
-        if path.is_dir():
-            return cls._from_folder(path)
-        if not path.is_file():
+        if not path.exists():
             raise UserError(f"The vocabulary {path} does not exist; make one with `t5x-ru vocab train`.")
-        content = path.read_bytes()
-        return cls(*sentencepiece_format.convert(content, str(path)), sentencepiece=content)
+        if path.is_dir() or path.name == DEFINITION_FILE:
+            return cls(read_folder(path if path.is_dir() else path.parent))
+        return cls(read_sentencepiece(path))
 
-    @classmethod
-    def _from_folder(cls, folder: Path) -> "Vocabulary":
-        def optional(name: str) -> dict[str, Any]:
-            return read_json(folder / name) if (folder / name).is_file() else {}
+    def with_languages(self, source: str | None, target: str | None) -> "Vocabulary":
+        """The same with these mBART language codes. None leaves one as it is."""
+        old = self.spec.languages
+        if old is None:
+            raise UserError("This model has no language codes; src_lang and tgt_lang are for mBART.")
+        new = dataclasses.replace(old, source=source or old.source, target=target or old.target)
+        return self if new == old else Vocabulary(dataclasses.replace(self.spec, languages=new))
 
-        settings = optional(_ROLES_FILE) | optional(_SETTINGS)
-        pieces = (folder / _SENTENCEPIECE).read_bytes() if (folder / _SENTENCEPIECE).is_file() else None
-        if (folder / _DEFINITION).is_file():
-            definition, roles = read_json(folder / _DEFINITION), _T5_ROLES
-            if not {"model", "added_tokens"} <= definition.keys():
-                raise UserError(f"{folder / _DEFINITION} is not a tokenizer; restore it from a good copy.")
-            if str(settings.get("tokenizer_class")).startswith("T5Tokenizer"):
-                definition = _split_at_white_space(definition)
-        elif pieces is not None:
-            extra_ids = settings.get("extra_ids", sentencepiece_format.SENTINEL_COUNT)
-            definition, roles = sentencepiece_format.convert(pieces, str(folder / _SENTENCEPIECE), extra_ids)
-            definition = _with_added_tokens(definition, settings, optional(_ADDED_FILE), folder)
-        else:
-            raise UserError(
-                f"{folder} has neither {_DEFINITION} nor {_SENTENCEPIECE}; add the tokenizer files."
-            )
-        named = {role: settings.get(role) or token for role, token in roles.items()}
-        roles = {
-            role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
-        }
-        tidy = bool(settings.get("clean_up_tokenization_spaces")) and "merges" not in definition["model"]
-        length = settings.get("model_max_length")
-        length = (
-            length if type(length) is int and length < 10**6 else None
-        )  # transformers writes 1e30 for none
-        return cls(definition, roles, tidy_spaces=tidy, sentencepiece=pieces, max_length=length)
-
-    def save(self, folder: Path, max_length: int | None = None) -> None:
+    def save(self, folder: Path, max_length: int | None = None, prefix: str = "") -> None:
         """Writes files that `load` and transformers' `AutoTokenizer` both open."""
-        write_file(folder / _DEFINITION, self._definition)
-        if self._sentencepiece is not None:
-            write_file(folder / _SENTENCEPIECE, self._sentencepiece)
-        # T5Tokenizer would rebuild the pipeline without byte fallback or line breaks.
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+        definition = self._definition | {"post_processor": _post_processor(*self._template, self._special)}
+        write_file(folder / DEFINITION_FILE, json.dumps(definition, ensure_ascii=False))
+        for name, content in self.spec.sentencepiece.items():
+            write_file(folder / name, content)
+        settings: dict[str, Any] = {
+            "tokenizer_class": self.transformers_class,
             "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": self._tidy_spaces,
-            "split_special_tokens": True,
-            **self._roles,
+            "clean_up_tokenization_spaces": self.spec.tidy_spaces,
+            "split_special_tokens": len(self._split_prefix(prefix)) == 1,
+            **{role: token for role, token in self.roles.items() if role.endswith("_token")},
         }
-        write_json(folder / _SETTINGS, settings | ({"model_max_length": max_length} if max_length else {}))
+        if languages := self.spec.languages:
+            settings |= {"src_lang": languages.source, "tgt_lang": languages.target}
+        write_json(
+            folder / SETTINGS_FILE, settings | ({"model_max_length": max_length} if max_length else {})
+        )
+
+    @property
+    def transformers_class(self) -> str:
+        """The generic one, which runs the file as it is.
+
+        T5Tokenizer would drop byte fallback and line breaks. But only mBART's classes switch languages.
+        """
+        return self.spec.languages.tokenizer_class if self.spec.languages else "PreTrainedTokenizerFast"
 
     @functools.cached_property
     def size(self) -> int:
@@ -130,35 +118,56 @@ class Vocabulary:
     @functools.cached_property
     def rows_needed(self) -> int:
         """The embedding rows that text can reach. Some models have none for their last sentinels."""
-        reachable = set(self._tokenizer.get_vocab().values()) - self._special_ids
-        return max(*reachable, self.eos_id, self.pad_id) + 1
+        reachable = set(self._tokenizer.get_vocab().values()) - set(self._special.values())
+        return max(*reachable, self.pad_id, *itertools.chain(*self.framing.inputs, *self.framing.targets)) + 1
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._definition.encode()).hexdigest()
+        """The same for vocabularies that give the same ids, however they frame or decode them."""
+        parts = [
+            self._definition.get(key) for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, without an end token."""
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def token_at(self, index: int) -> str | None:
+        return self._tokenizer.id_to_token(index)
 
-    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        """Streams what `encode` gives, working on all cores."""
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, without a frame."""
+        return self._tokenizer.encode(text).ids
+
+    def encode_each(self, texts: Iterable[str], prefix: str = "") -> Iterator[list[int]]:
+        """Streams what `encode` gives, on all cores. `prefix` may name special tokens, like `<LM>`."""
+        *parts, rest = self._split_prefix(prefix)
+        head = [
+            index
+            for n, part in enumerate(parts)
+            for index in ([self._special[part]] if n % 2 else self.encode(part))
+        ]
         texts = iter(texts)
-        while chunk := list(itertools.islice(texts, 256)):
-            yield from (one.ids for one in self._tokenizer.encode_batch_fast(chunk, add_special_tokens=False))
+        while chunk := [rest + text for text in itertools.islice(texts, 256)]:
+            yield from (head + one.ids for one in self._tokenizer.encode_batch_fast(chunk))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens."""
         text = self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
-        for spaced, tight in _TIDYING if self._tidy_spaces else ():
+        for spaced, tight in _TIDYING if self.spec.tidy_spaces else ():
             text = text.replace(spaced, tight)
         return text
 
+    def _frame(self, before: list[str], after: list[str]) -> Frame:
+        return Frame(*(tuple(self._special[token] for token in side) for side in (before, after)))
 
-def _guarded_pre_tokenizer(definition: dict[str, Any], special: Iterable[str]) -> dict[str, Any] | None:
+    def _split_prefix(self, prefix: str) -> list[str]:
+        """Text and special tokens in turn, with text first and last."""
+        found = sorted((token for token in self._special if token in prefix), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, found))})", prefix) if found else [prefix]
+
+
+def _guarded_pre_tokenizer(definition: Definition, special: Iterable[str]) -> dict[str, Any] | None:
     """Adds a word boundary inside any spelling of a reserved piece.
 
     Unlike SentencePiece, the Unigram model of `tokenizers` matches control and byte pieces in plain
@@ -167,8 +176,10 @@ def _guarded_pre_tokenizer(definition: dict[str, Any], special: Iterable[str]) -
     existing = definition.get("pre_tokenizer")
     if "merges" in definition["model"]:
         return existing
-    tails = [re.escape(token[1:]) for token in sorted(special) if token.startswith("<")]
-    pattern = f"<(?={'|'.join([*tails, '0x[0-9A-F]{2}>'])})"
+    tails = {"<": ["0x[0-9A-F]{2}>"]}
+    for token in sorted(special):
+        tails.setdefault(token[0], []).append(re.escape(token[1:]))
+    pattern = "|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in tails.items())
     guard = {
         "type": "Split",
         "pattern": {"Regex": pattern},
@@ -179,38 +190,16 @@ def _guarded_pre_tokenizer(definition: dict[str, Any], special: Iterable[str]) -
     return {"type": "Sequence", "pretokenizers": steps if guard in steps else [*steps, guard]}
 
 
-def _end_token_template(token: str, token_id: int) -> dict[str, Any]:
+def _post_processor(before: list[str], after: list[str], ids: dict[str, int]) -> dict[str, Any]:
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    end = {"SpecialToken": {"id": token, "type_id": 0}}
+    opening, closing = (
+        [{"SpecialToken": {"id": token, "type_id": 0}} for token in side] for side in (before, after)
+    )
     return {
         "type": "TemplateProcessing",
-        "single": [first, end],
-        "pair": [first, end, second, end],
-        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+        "single": [*opening, first, *closing],
+        "pair": [*opening, first, *closing, second, *closing],
+        "special_tokens": {
+            token: {"id": token, "ids": [ids[token]], "tokens": [token]} for token in before + after
+        },
     }
-
-
-def _split_at_white_space(definition: dict[str, Any]) -> dict[str, Any]:
-    """Drops white space at the ends of a text, as SentencePiece and T5Tokenizer do and some files do not."""
-    existing = definition.get("pre_tokenizer") or {}
-    if existing.get("type") != "Metaspace" or definition["model"].get("byte_fallback"):
-        return definition
-    steps = [{"type": "WhitespaceSplit"}, existing]
-    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
-
-
-def _with_added_tokens(
-    definition: dict[str, Any], settings: dict[str, Any], added: dict[str, int], folder: Path
-) -> dict[str, Any]:
-    """Appends the tokens that a folder lists beside its SentencePiece model."""
-    tokens = {token_id: {"content": content} for content, token_id in added.items()}
-    tokens |= {int(token_id): token for token_id, token in settings.get("added_tokens_decoder", {}).items()}
-    tokenizer = Tokenizer.from_str(json.dumps(definition))
-    for token_id, token in sorted(tokens.items()):
-        if tokenizer.token_to_id(token["content"]) is None:
-            tokenizer.add_tokens([AddedToken(**token)])
-        if tokenizer.token_to_id(token["content"]) != token_id:
-            raise UserError(
-                f"{folder}: the token {token['content']} cannot take id {token_id}; add a {_DEFINITION}."
-            )
-    return definition | {"added_tokens": json.loads(tokenizer.to_str())["added_tokens"]}

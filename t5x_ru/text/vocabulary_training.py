@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 MASK, SENTENCE_MASK = "<mask>", "<mask_1>"
 MIN_SIZE, MAX_SIZE = 600, 1_000_000  # reserved ids, bytes and the alphabet take most of the least
-_RUSSIAN = "абвгдеёжзийклмнопрстуфхцчшщъыьэюя"
+RUSSIAN = "абвгдеёжзийклмнопрстуфхцчшщъыьэюя"
 _ALPHABET = (
-    _RUSSIAN + _RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
+    RUSSIAN + RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
 )
 _FRAGMENT = re.compile(r".{1,1000}(?= |$)|.{1,1000}")
 _SAMPLE_FRAGMENTS = 1_000_000

@@ -15,7 +15,7 @@ import optax
 from jaxtyping import Array, Float
 
 from t5x_ru.models.config import ModelConfig
-from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, is_stacked
+from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, is_stacked, trained_names
 from t5x_ru.sharding import sharding_of
 
 Statistics = dict[str, Any]  # an Optax state for each parameter
@@ -27,18 +27,30 @@ class Rule(NamedTuple):
     direction: optax.GradientTransformation
     clips_update: bool  # to a root mean square of 1
     follows_scale: bool  # a step is in proportion to the parameter's root mean square
-    rate_from_scratch: float
-    rate_from_checkpoint: float
 
 
 RULES = {
     # Shazeer and Stern, arXiv 1804.04235, with T5's settings.
-    "adafactor": Rule(optax.scale_by_factored_rms(decay_rate=0.8), True, True, 1e-2, 1e-3),
+    "adafactor": Rule(optax.scale_by_factored_rms(decay_rate=0.8), True, True),
     # Loshchilov and Hutter, arXiv 1711.05101.
-    "adamw": Rule(optax.scale_by_adam(), False, False, 1e-3, 3e-4),
+    "adamw": Rule(optax.scale_by_adam(), False, False),
     # Nawrot, arXiv 2309.02373. Plain AdamW suits T5 badly, whose initial scales differ a hundredfold.
-    "adamw_rms": Rule(optax.scale_by_adam(), False, True, 1e-2, 1e-3),
+    "adamw_rms": Rule(optax.scale_by_adam(), False, True),
 }
+
+
+def usual_optimizer(config: ModelConfig, pretrained: bool) -> str:
+    if config.style.biases:  # these start at zero, where a step in proportion to their size cannot move them
+        return "adamw"
+    return "adafactor" if pretrained else "adamw_rms"
+
+
+def usual_rate(name: str, config: ModelConfig, pretrained: bool) -> float:
+    if RULES[name].follows_scale:
+        return 1e-3 if pretrained else 1e-2
+    if config.style.init_std:  # weights far smaller than T5's take smaller steps
+        return 3e-5 if pretrained else float(f"{min(1e-3, 0.25 / config.embed_dim):.2g}")
+    return 3e-4 if pretrained else 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +61,8 @@ class Optimizer:
 
     def init(self, parameters: Parameters) -> Statistics:
         return {
-            name: _by_layer(name, RULES[self.name].direction.init)(value)
-            for name, value in parameters.items()
+            name: _by_layer(name, RULES[self.name].direction.init)(parameters[name])
+            for name in trained_names(self.config)
         }
 
     def shapes(self, parameters: Shapes, mesh: jax.sharding.Mesh) -> Statistics:
@@ -73,11 +85,10 @@ class Optimizer:
             name: _by_layer(name, functools.partial(self._update_one, name, rate))(
                 parameters[name], statistics[name], gradients[name]
             )
-            for name in parameters
+            for name in statistics
         }
-        return {name: new for name, (new, _) in results.items()}, {
-            name: s for name, (_, s) in results.items()
-        }
+        moved = {name: weights for name, (weights, _) in results.items()}
+        return parameters | moved, {name: state for name, (_, state) in results.items()}
 
     def _update_one(
         self, name: str, rate: Float[Array, ""], weights: Weights, state: Any, gradient: Weights

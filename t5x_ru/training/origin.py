@@ -9,10 +9,10 @@ from typing import Any
 
 from t5x_ru.data.cache import TokenCache
 from t5x_ru.errors import UserError
-from t5x_ru.hub.loading import DEFAULT_INPUT_TOKENS
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import Parameters, Shapes, initialize
 from t5x_ru.opening import open_model
+from t5x_ru.saved_model import structural_decoding
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
 from t5x_ru.training.run_folder import Manifest, RunFolder
@@ -27,18 +27,19 @@ class Origin:
     vocabulary: Vocabulary
     parameters: Callable[[Shapes], Parameters]
     prefix: str = ""
-    longest_input: int = DEFAULT_INPUT_TOKENS
     base_model: str | None = None
 
     @property
     def decoding(self) -> dict[str, Any]:
         """An initial model's other decoding settings were chosen for its old task, and are not inherited."""
-        return {"decoder_start_token_id": self.config.start_id, "eos_token_id": self.vocabulary.eos_id}
+        return structural_decoding(self.config, self.vocabulary)
 
 
 def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Origin:
     if name := macros.get("INITIAL_CHECKPOINT_PATH"):
-        saved = open_model(name)
+        saved = open_model(name, macros.get("REVISION"))
+        if codes := _language_codes(saved.vocabulary, macros):
+            saved = saved.with_languages(*codes)
         _require_architecture(
             request, saved.config, f"{name} has", "--init brings its own, so leave the model file out."
         )
@@ -54,12 +55,17 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
         raise UserError(
             "Give a model to start from with --init MODEL, or a vocabulary for a new one with --vocab FILE."
         )
+    if codes := _language_codes(vocabulary, macros):
+        vocabulary = vocabulary.with_languages(*codes)
+    architecture = request.new_architecture()
     if not request.architecture:
         log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
     config = ModelConfig(
-        **dataclasses.asdict(request.new_architecture()),
+        **dataclasses.asdict(architecture),
         vocab_size=vocabulary.size,
-        start_id=vocabulary.pad_id,
+        start_id=vocabulary.framing.targets.after[-1]
+        if architecture.style.starts_with_end
+        else vocabulary.pad_id,
         end_id=vocabulary.eos_id,
         pad_id=vocabulary.pad_id,
     )
@@ -82,6 +88,17 @@ def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
         raise UserError(f"{run.path} has another vocabulary than {file}; {remedy}")
     latest = functools.partial(run.checkpoints.read, run.checkpoints.steps()[-1], "parameters")
     return Origin(stored.model, vocabulary, latest, base_model=stored.base_model)
+
+
+def _language_codes(vocabulary: Vocabulary, macros: Macros) -> tuple[str, str] | None:
+    """Those asked for, else those that the tokenizer states, else Russian."""
+    source, target, stated = macros.get("SRC_LANG"), macros.get("TGT_LANG"), vocabulary.spec.languages
+    if not (source or target or stated):
+        return None
+    if stated and not source:
+        source, target = stated.source, target or stated.target
+    source = source or "ru_RU"
+    return source, target or source
 
 
 def _require_architecture(request: Request, config: ModelConfig, subject: str, remedy: str) -> None:

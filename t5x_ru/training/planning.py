@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Int
 
 from t5x_ru.data.batch import Lengths
 from t5x_ru.data.cache import CachedSplit, TokenCache
@@ -14,7 +16,7 @@ from t5x_ru.data.sources import Source
 from t5x_ru.data.stream import RowStream
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError
-from t5x_ru.models.config import Compute
+from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import Parameters, Shapes
 from t5x_ru.sharding import make_mesh, shard_count
@@ -23,7 +25,7 @@ from t5x_ru.text.splits import TRAIN, VALIDATION, require_training_split
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import sizing
 from t5x_ru.training.configuration import Request
-from t5x_ru.training.optimizers import RULES, Optimizer
+from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
 from t5x_ru.training.run_folder import Manifest, RunFolder
 from t5x_ru.training.settings import Macros, Settings, overlay
@@ -33,7 +35,17 @@ from t5x_ru.training.validation import Validation
 log = logging.getLogger(__name__)
 
 # With another value, step N would not be the batch or the update that follows the stored step N - 1.
-_FIXED = ("PREFIX", "PACK", "BATCH_SIZE", "OPTIMIZER", "RANDOM_SEED", "TASK_FEATURE_LENGTHS")
+_FIXED = (
+    "PREFIX",
+    "PACK",
+    "BATCH_SIZE",
+    "OPTIMIZER",
+    "RANDOM_SEED",
+    "TASK_FEATURE_LENGTHS",
+    "REVISION",
+    "SRC_LANG",
+    "TGT_LANG",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,19 +77,30 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     built = source.built_cache()
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
-    resolve_options(origin.decoding, macros["DECODING"], config.vocab_size)
+    asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
+    config.require_length("The length in DECODING", asked.steps)
+    for feature, length in macros.get("TASK_FEATURE_LENGTHS", {}).items():
+        least = getattr(vocabulary.framing, feature).size + 1
+        config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, least)
+    if languages := vocabulary.spec.languages:
+        macros["SRC_LANG"], macros["TGT_LANG"] = languages.codes
+        log.info(
+            "The language codes are %s for texts and %s for summaries (--src-lang, --tgt-lang).",
+            *languages.codes,
+        )
 
     cache = source.cache(vocabulary, macros.setdefault("PREFIX", built.prefix if built else origin.prefix))
     train = _training_split(cache, source)
     if stored and train.digest != stored.train_digest:
         raise UserError(f"{run.path} was trained on other data than {source} holds now; {_remedy(run)}")
-    fitting = sizing.fitting_lengths(train.lengths, origin.longest_input)
+    sizes = train.lengths + vocabulary.framing.sizes
+    fitting = sizing.fitting_lengths(sizes, config)
     macros["TASK_FEATURE_LENGTHS"] = fitting._asdict() | macros.get("TASK_FEATURE_LENGTHS", {})
     lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
-    stream = RowStream(train, lengths, vocabulary.eos_id, macros["PACK"], macros["RANDOM_SEED"])
+    stream = RowStream(train, lengths, vocabulary.framing, macros["PACK"], macros["RANDOM_SEED"])
     microbatches = sizing.fitting_microbatches(macros["BATCH_SIZE"], lengths, config, mesh, compute)
     macros.setdefault("NUM_MICROBATCHES", microbatches)
-    _settle_schedule(macros, stream.rows_per_epoch)
+    _settle_schedule(macros, config, stream.rows_per_epoch)
     settings = Settings.from_macros(macros)
 
     decoding = origin.decoding | {"max_length": lengths.targets + 1} | settings.decoding
@@ -93,7 +116,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
         log.warning(
             "%s has no validation examples, so the run is not scored, and its model is the latest.", source
         )
-    _describe_data(train, lengths)
+    _describe_data(train, (sizes > lengths).sum(axis=0), lengths)
     if stored:
         _describe_changes(settings, stored)
     return Plan(
@@ -147,15 +170,16 @@ def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> Non
     macros.setdefault("EVAL_EXAMPLES", 200 if on_cpu else 1000)
 
 
-def _settle_schedule(macros: Macros, rows_per_epoch: int) -> None:
+def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -> None:
     pretrained = "INITIAL_CHECKPOINT_PATH" in macros
     epochs = macros.pop("EPOCHS", 3 if pretrained else 10)
     steps = macros.get("TRAIN_STEPS") or math.ceil(epochs * rows_per_epoch / macros["BATCH_SIZE"])
-    rule = RULES[macros.setdefault("OPTIMIZER", "adafactor" if pretrained else "adamw_rms")]
+    optimizer = macros.get("OPTIMIZER") or usual_optimizer(config, pretrained)
     period = min(max(math.ceil(steps / 10), 50), 1000)
     derived = {
         "TRAIN_STEPS": steps,
-        "LEARNING_RATE": rule.rate_from_checkpoint if pretrained else rule.rate_from_scratch,
+        "OPTIMIZER": optimizer,
+        "LEARNING_RATE": usual_rate(optimizer, config, pretrained),
         "DECAY_STEPS": steps,
         "WARMUP_STEPS": min((macros.get("DECAY_STEPS") or steps) // 10, 1000),
         "LOG_PERIOD": min(math.ceil(steps / 100), 100),
@@ -174,23 +198,20 @@ def _training_split(cache: TokenCache, source: Source) -> CachedSplit:
 
 def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:
     for name in _FIXED:
-        if macros[name] != stored.settings[name]:
-            raise UserError(
-                f"{run.path} has {name} {stored.settings[name]!r}, not {macros[name]!r}; {_remedy(run)}"
-            )
+        if (new := macros.get(name)) != (old := stored.settings.get(name)):
+            raise UserError(f"{run.path} has {name} {old!r}, not {new!r}; {_remedy(run)}")
 
 
 def _remedy(run: RunFolder) -> str:
     return f"resume it as it was, or train on from it with --init {run.path} and a new --out."
 
 
-def _describe_data(train: CachedSplit, lengths: Lengths) -> None:
+def _describe_data(train: CachedSplit, cut: Int[np.ndarray, "2"], lengths: Lengths) -> None:
     if train.blank:
         log.warning("%d training rows have no text or no summary, and are left out.", train.blank)
-    inputs, targets = (train.lengths >= lengths).sum(axis=0)
     log.info(
         "%d training examples; %d texts are truncated to %d tokens, and %d summaries to %d.",
-        *(len(train), inputs, lengths.inputs, targets, lengths.targets),
+        *(len(train), cut[0], lengths.inputs, cut[1], lengths.targets),
     )
 
 

@@ -12,16 +12,19 @@ from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.sharding import shard_count
 
-_LONGEST_TARGET = 1024
+_LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
 _CPU_MICROBATCH_TOKENS = 1024  # a CPU is fastest on work that stays in its cache
 _MEMORY_SHARE = 0.85
 
 
-def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], longest_input: int) -> Lengths:
+def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], config: ModelConfig) -> Lengths:
     """Room for every example, within limits: a few very long summaries must not slow all the others."""
-    inputs, targets = sizes.T + 1
-    target = min(targets.max(), 2 * np.percentile(targets, 95), _LONGEST_TARGET)
-    return Lengths(min(_round_up(inputs.max()), longest_input), _round_up(target))
+    inputs, targets = sizes.T
+    wanted = (
+        min(inputs.max(), _LONGEST_INPUT),
+        min(targets.max(), 2 * np.percentile(targets, 95), _LONGEST_TARGET),
+    )
+    return Lengths(*(min(_round_up(length), config.longest or _round_up(length)) for length in wanted))
 
 
 def divides(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> bool:

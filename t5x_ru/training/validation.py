@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from t5x_ru.data.batch import Lengths, truncate
+from t5x_ru.data.batch import Lengths
 from t5x_ru.data.cache import CachedSplit
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.evaluation.metrics import rouge
@@ -29,13 +29,7 @@ class Validation:
     ) -> None:
         count = min(count, len(split))
         chosen = {index * len(split) // count for index in range(count)}
-        self._examples = [
-            (
-                truncate(inputs, lengths.inputs, vocabulary.eos_id),
-                truncate(targets, lengths.targets, vocabulary.eos_id),
-            )
-            for inputs, targets in map(split.__getitem__, sorted(chosen))
-        ]
+        self._examples = [vocabulary.framing.around(split[index], lengths) for index in sorted(chosen)]
         self._references = [summary for index, (_, summary) in enumerate(split.texts()) if index in chosen]
         self._vocabulary, self._options, self._metric = vocabulary, options, metric
         basis = json.dumps([split.digest, count, repr(options)])

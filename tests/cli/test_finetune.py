@@ -1,4 +1,3 @@
-import os
 import shutil
 import signal
 import subprocess
@@ -68,7 +67,7 @@ def test_tensorboard_has_the_same_losses(trained_run):
     while records:
         size = int.from_bytes(records[:8], "little")
         event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
-        found |= {event.step: value.simple_value for value in event.summary.value if value.tag == "loss"}
+        found.update((event.step, value.simple_value) for value in event.summary.value if value.tag == "loss")
     assert found == pytest.approx(logged(trained_run))
 
 
@@ -126,7 +125,7 @@ def test_a_sharded_run_follows_a_single_device_and_resumes_on_one(
     arguments = ["finetune", "--data", token_cache, "--out", tmp_path, "--gin.DECAY_STEPS=60", *QUICK]
     mesh = "--gin.MESH={'data': 2, 'fsdp': 2, 'tensor': 2}"
     refusal = process(*arguments, mesh, "--gin.BATCH_SIZE=6", status=2, JAX_NUM_CPU_DEVICES="8")
-    assert "BATCH_SIZE 6 does not divide over 4 devices" in refusal.err and not os.listdir(tmp_path)
+    assert "BATCH_SIZE 6 does not divide over 4 devices" in refusal.err and not any(tmp_path.iterdir())
     microbatches = RunFolder(unbroken).manifest().settings["NUM_MICROBATCHES"]
     process(*arguments, mesh, "--steps", 5, f"--gin.NUM_MICROBATCHES={microbatches}", JAX_NUM_CPU_DEVICES="8")
     cli(*arguments, "--steps", 8)

@@ -6,9 +6,11 @@ from t5x_ru.data.batch import Lengths
 from t5x_ru.data.cache import Document, TokenCache, write_cache
 from t5x_ru.data.stream import RowStream
 from t5x_ru.errors import UserError
+from t5x_ru.text.framing import Frame, Framing
 
 import tiny
 
+FRAMING = Framing(Frame((0,), (1,)), Frame((), (1,)))
 LENGTHS = Lengths(32, 12)
 EXAMPLES = [(inputs[:-1], targets[:-1]) for inputs, targets in tiny.examples(0, 300, inputs=40, targets=14)]
 
@@ -48,17 +50,19 @@ def test_a_cut_off_cache_is_refused(split):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_each_epoch_has_every_example_once_with_its_end_token_in_a_new_order(split, packed):
-    rows = RowStream(split, LENGTHS, 1, packed, seed=0)
+    rows = RowStream(split, LENGTHS, FRAMING, packed, seed=0)
     first, second = (examples_in(rows.batch(n * rows.rows_per_epoch, rows.rows_per_epoch)) for n in (0, 1))
-    expected = [([*inputs[:31], 1], [*targets[:11], 1]) for inputs, targets in EXAMPLES]
+    expected = [([0, *inputs[:30], 1], [*targets[:11], 1]) for inputs, targets in EXAMPLES]
     assert sorted(first) == sorted(second) == sorted(expected)
     assert first != second
     assert (rows.rows_per_epoch < 0.85 * len(EXAMPLES)) == packed
 
 
 def test_a_row_depends_only_on_its_position_and_the_seed(split):
-    whole = RowStream(split, LENGTHS, 1, True, seed=3).batch(0, 600)
+    whole = RowStream(split, LENGTHS, FRAMING, True, seed=3).batch(0, 600)
     for start in 590, 7, 230:
-        part = RowStream(split, LENGTHS, 1, True, seed=3).batch(start, 10)
+        part = RowStream(split, LENGTHS, FRAMING, True, seed=3).batch(start, 10)
         np.testing.assert_array_equal(part.inputs, whole.inputs[start : start + 10])
-    assert not np.array_equal(RowStream(split, LENGTHS, 1, True, seed=4).batch(0, 600).inputs, whole.inputs)
+    assert not np.array_equal(
+        RowStream(split, LENGTHS, FRAMING, True, seed=4).batch(0, 600).inputs, whole.inputs
+    )

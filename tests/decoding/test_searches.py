@@ -9,6 +9,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError
 from t5x_ru.hub import t5
+from t5x_ru.hub.families import write_config
 from t5x_ru.hub.tensors import open_tensors
 from t5x_ru.hub.weights import read_parameters
 from t5x_ru.inference import Runner
@@ -29,7 +30,7 @@ def pair(tmp_path_factory):
         tmp_path_factory.mktemp("t5"),
     )
     torch.manual_seed(0)
-    theirs = T5ForConditionalGeneration(T5Config(**t5.write_config(config))).eval()
+    theirs = T5ForConditionalGeneration(T5Config(**write_config(config))).eval()
     theirs.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCAB, config.embed_dim))
     theirs.save_pretrained(folder)
     shapes = parameter_shapes(config, host_mesh())

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 import torch
-from transformers import AutoConfig, T5Config, T5ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from t5x_ru.errors import UserError
-from t5x_ru.hub import t5
+from t5x_ru.hub.families import write_config
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
@@ -18,26 +18,37 @@ def model_of(file, vocab_size=32128):
     return ModelConfig(**architecture, vocab_size=vocab_size, start_id=0, end_id=1, pad_id=0)
 
 
-@pytest.mark.parametrize("file", [name for name in packaged_configs() if name.startswith("models/t5")])
+@pytest.mark.parametrize("file", [name for name in packaged_configs() if name.startswith("models/")])
 def test_a_model_file_has_the_size_that_it_states_and_transformers_counts(file):
     *_, size, _, _, tokens, _ = packaged_configs()[file].split()
     config = model_of(file, int(tokens.replace(",", "")))
     with torch.device("meta"):
-        theirs = T5ForConditionalGeneration(T5Config(**t5.write_config(config)))
+        theirs = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(**write_config(config)))
     head = 0 if config.tie_embeddings else theirs.lm_head.weight.numel()  # transformers 5 ties every new T5
-    assert count_parameters(config) == theirs.num_parameters() + head
+    assert count_parameters(config) == theirs.num_parameters(only_trainable=True) + head
     assert count_parameters(config) == pytest.approx(
         float(size[:-1]) * {"M": 1e6, "B": 1e9}[size[-1]], rel=0.03
     )
 
 
 @pytest.mark.parametrize(
-    ("file", "name"), [("t5_small", "google-t5/t5-small"), ("t5_1_1_small", "google/flan-t5-small")]
+    ("file", "name"),
+    [
+        ("t5_small", "google-t5/t5-small"),
+        ("t5_1_1_small", "google/flan-t5-small"),
+        ("t5_1_1_base", "google/flan-t5-base"),
+        ("bart_base", "facebook/bart-base"),
+        ("bart_large", "facebook/bart-large-cnn"),
+    ],
 )
 def test_a_model_file_describes_the_published_model(file, name):
-    ours, theirs = t5.write_config(model_of(f"models/{file}.gin")), AutoConfig.from_pretrained(name).to_dict()
-    del ours["tie_word_embeddings"]
-    assert ours == {key: theirs[key] for key in ours}
+    theirs = AutoConfig.from_pretrained(name).to_dict()
+    ours = write_config(model_of(f"models/{file}.gin", theirs["vocab_size"]))
+    shape = [
+        key for key in ours if key in theirs and not key.endswith(("_id", "word_embeddings", "architectures"))
+    ]
+    assert len(shape) > 10
+    assert {key: ours[key] for key in shape} == {key: theirs[key] for key in shape}
 
 
 def test_the_defaults_file_lists_every_setting():
@@ -47,8 +58,8 @@ def test_the_defaults_file_lists_every_setting():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251"])
 def test_flags_beat_bindings_which_beat_files(tmp_path, encoding):
-    recipe = "include 'models/t5_small.gin'\nPREFIX = 'Перескажи кратко: '\nEPOCHS = 2\nBATCH_SIZE = 4\nPACK = False\n"
-    recipe += "DECAY_STEPS = %TRAIN_STEPS\nWIDTH = 64\nArchitecture.embed_dim = %WIDTH\n"
+    recipe = "include 'models/t5_small.gin'\nPREFIX = 'Перескажи кратко: '\nEPOCHS = 2\nBATCH_SIZE = 4\n"
+    recipe += "PACK = False\nDECAY_STEPS = %TRAIN_STEPS\nWIDTH = 64\nArchitecture.embed_dim = %WIDTH\n"
     (tmp_path / "recipe.gin").write_bytes(recipe.replace("\n", "\r\n").encode(encoding))
     bindings = {
         "BATCH_SIZE": "16",

@@ -4,12 +4,13 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from t5x_ru.data.batch import Batch, Lengths, make_batch, truncate
+from t5x_ru.data.batch import Batch, Lengths, make_batch
 from t5x_ru.models.config import Compute
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import initialize
 from t5x_ru.opening import open_model
 from t5x_ru.sharding import host_mesh
+from t5x_ru.text.framing import Frame
 from t5x_ru.training.optimizers import Optimizer
 from t5x_ru.training.step import Trainer
 
@@ -108,7 +109,7 @@ def test_twenty_adamw_steps_from_t5_small_follow_pytorch():
     saved, lengths, rate = open_model("google-t5/t5-small"), Lengths(64, 16), 3e-4
     documents = list(saved.vocabulary.encode_each(c4_documents(40)))
     examples = [
-        (truncate(tokens, 64 - index % 7, 1), truncate(tokens[8:], 16 - index % 5, 1))
+        (Frame((), (1,)).around(tokens, 64 - index % 7), Frame((), (1,)).around(tokens[8:], 16 - index % 5))
         for index, tokens in enumerate(documents)
     ]
     trainer = trainer_for(saved.config, weight_decay=0.01, max_gradient_norm=1.0)

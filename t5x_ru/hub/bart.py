@@ -1,0 +1,110 @@
+"""BART, mBART and PEGASUS as transformers stores them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from t5x_ru.errors import UserError, require_integer
+from t5x_ru.hub.activations import our_activation, their_activation
+from t5x_ru.hub.tensors import Tensors
+from t5x_ru.hub.weights import WeightMap
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.parameters import Parameters
+from t5x_ru.models.positions import sinusoids
+from t5x_ru.models.styles import STYLES
+
+# Our field: their keys, and the value that they assume where a file omits one.
+_FIELDS = {
+    "vocab_size": (["vocab_size"], 50265),
+    "embed_dim": (["d_model"], 1024),
+    "mlp_dim": (["encoder_ffn_dim", "decoder_ffn_dim"], 4096),
+    "num_heads": (["encoder_attention_heads", "decoder_attention_heads"], 16),
+    "encoder_layers": (["encoder_layers"], 12),
+    "decoder_layers": (["decoder_layers"], 12),
+    "max_positions": (["max_position_embeddings"], 1024),
+    "scale_embedding": (["scale_embedding"], False),
+}
+_CLASSES = {"bart": "Bart", "mbart": "MBart", "pegasus": "Pegasus"}
+_EMBEDDING = "model.shared.weight"
+
+
+def usual_settings(family: str) -> dict[str, Any]:
+    ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "forced_eos_token_id": 2}
+    if family == "pegasus":
+        ids = {"pad_token_id": 0, "eos_token_id": 1, "forced_eos_token_id": 1}
+    start = {"bart": 2, "mbart": None, "pegasus": 0}[family]
+    return ids | {"decoder_start_token_id": start, "tokenizer_class": f"{_CLASSES[family]}Tokenizer"}
+
+
+def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for ours, (keys, default) in _FIELDS.items():
+        fields[ours], *others = (settings.get(key, default) for key in keys)
+        if any(other != fields[ours] for other in others):
+            raise UserError(f"{' and '.join(keys)} differ, which is not supported; use another model.")
+    if settings.get("tie_word_embeddings") is False:
+        raise UserError(
+            "Its embeddings are not tied, which is not supported in this family; use another model."
+        )
+    require_integer("d_model", fields["embed_dim"])
+    require_integer("encoder_attention_heads", fields["num_heads"])
+    return (
+        fields
+        | STYLES[settings["model_type"]].fixed
+        | {
+            "head_dim": fields["embed_dim"] // fields["num_heads"],
+            "activation": our_activation(settings.get("activation_function", "gelu")),
+        }
+    )
+
+
+def write_architecture(config: ModelConfig) -> dict[str, Any]:
+    return {
+        "architectures": [f"{_CLASSES[config.family]}ForConditionalGeneration"],
+        **{key: getattr(config, ours) for ours, (keys, _) in _FIELDS.items() for key in keys},
+        "activation_function": their_activation(config.activation),
+        "tie_word_embeddings": True,
+        "forced_eos_token_id": None,  # their default names an id that may be another token here
+        # Read by CTranslate2's converter, though no longer by transformers.
+        "normalize_before": config.style.norm_first,
+        "normalize_embedding": config.style.embedding_norm,
+    }
+
+
+def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+    return config, parameters
+
+
+def weight_map(config: ModelConfig) -> WeightMap:
+    names = {"embedding.table": _EMBEDDING, "logits_bias": "final_logits_bias"}
+    defaults = {"final_logits_bias": functools.partial(np.zeros, (1, config.vocab_size), np.float32)}
+    for stack in "encoder", "decoder":
+        layer = f"model.{stack}.layers.{{}}"
+        norms = {
+            "embedding_norm": f"model.{stack}.layernorm_embedding",
+            "final_norm": f"model.{stack}.layer_norm",
+            "layers.feed_forward_norm": f"{layer}.final_layer_norm",
+        }
+        matrices = {"layers.feed_forward.up": f"{layer}.fc1", "layers.feed_forward.down": f"{layer}.fc2"}
+        for ours, theirs in ("self_attention", "self_attn"), ("cross_attention", "encoder_attn"):
+            norms[f"layers.{ours}_norm"] = f"{layer}.{theirs}_layer_norm"
+            for matrix, short in ("query", "q"), ("key", "k"), ("value", "v"), ("output", "out"):
+                matrices[f"layers.{ours}.{matrix}"] = f"{layer}.{theirs}.{short}_proj"
+        for modules, weight in (norms, "scale"), (matrices, "kernel"):
+            for ours, theirs in modules.items():
+                names |= {
+                    f"{stack}.{ours}.{weight}": f"{theirs}.weight",
+                    f"{stack}.{ours}.bias": f"{theirs}.bias",
+                }
+        names[f"{stack}.positions.table"] = positions = f"model.{stack}.embed_positions.weight"
+        if config.style.positions == "sinusoidal":
+            defaults[positions] = functools.partial(sinusoids, config)
+    copies = ["model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight", "lm_head.weight"]
+    return WeightMap(
+        names,
+        aliases=dict.fromkeys(copies, _EMBEDDING),
+        dead=("model.encoder.version", "model.decoder.version"),
+        defaults=defaults,
+        optional_prefix="model.",
+    )

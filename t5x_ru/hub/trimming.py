@@ -1,0 +1,53 @@
+"""Cuts a model down to part of its vocabulary."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, parameter_shapes
+from t5x_ru.saved_model import SavedModel
+from t5x_ru.sharding import host_mesh
+from t5x_ru.text.trimming import choose_pieces, keep_pieces
+
+
+def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
+    """The model with at most `size` pieces, and the same logits for those."""
+    config, vocabulary = saved.config, saved.vocabulary
+    special = {name: getattr(config, name) for name in ("start_id", "end_id", "pad_id")}
+    needed = [*special.values(), *next(vocabulary.encode_each([""], saved.prefix))]
+    _map_ids(saved.decoding, needed.append)
+    kept = choose_pieces(vocabulary, texts, size, needed)
+    new_id = {old: new for new, old in enumerate(kept)}
+    rows = [index for index in kept if index < config.vocab_size]  # some last special tokens have none
+    moved: dict[str, Any] = {name: new_id[old] for name, old in special.items()}
+    trimmed = dataclasses.replace(config, vocab_size=len(rows), **moved)
+
+    def read_parameters(shapes: Shapes) -> Parameters:
+        parameters = saved.read_parameters(parameter_shapes(config, host_mesh()))
+        padding = (0, trimmed.padded_vocab_size - len(rows)), (0, 0)
+        tables = {
+            name: np.pad(np.asarray(parameters[name])[rows], padding)
+            for name in shapes.keys() & VOCABULARY_TABLES
+        }
+        return {
+            name: jax.device_put(tables.get(name, parameters[name]), shapes[name].sharding) for name in shapes
+        }
+
+    return dataclasses.replace(
+        saved,
+        config=trimmed,
+        vocabulary=keep_pieces(vocabulary, kept),
+        read_parameters=read_parameters,
+        decoding=_map_ids(saved.decoding, new_id.__getitem__),
+        training={},  # its scores were those of the whole vocabulary
+    )
+
+
+def _map_ids(decoding: dict[str, Any], function: Callable[[int], Any]) -> dict[str, Any]:
+    return {
+        name: jax.tree.map(function, value) if name.endswith(("_token_id", "_ids")) else value
+        for name, value in decoding.items()
+    }
