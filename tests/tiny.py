@@ -9,6 +9,7 @@ from t5x_ru.models.config import ModelConfig
 SIZES = dict(embed_dim=32, mlp_dim=64, num_heads=4, head_dim=8, encoder_layers=2, decoder_layers=2)  # noqa: C408
 MICRO = [f"--gin.Architecture.{name}={size}" for name, size in SIZES.items()]
 V1_1 = {"activation": "gelu_tanh", "gated": True, "tie_embeddings": False, "scale_output": False}
+BART = {"family": "bart", "activation": "gelu", "scale_output": False, "norm_epsilon": 1e-5}
 
 
 def config(**changes):

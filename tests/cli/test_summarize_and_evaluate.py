@@ -46,6 +46,23 @@ def test_cut_inputs_and_cut_summaries_are_counted(cli, table, trained_run, model
     assert "1 of 2 inputs were truncated to 30" in notices and "2 of 2 summaries stopped" in notices
 
 
+def test_several_candidates_come_best_first_with_their_scores(cli, table, trained_run, model, rows):
+    arguments = [
+        "--num-beams",
+        4,
+        "--num-return-sequences",
+        3,
+        "--length-penalty",
+        0,
+        "--early-stopping",
+        "never",
+    ]
+    found = json.loads(cli("summarize", "--model", trained_run, table(rows[:1]), *arguments).out)
+    texts, scores = ([one[key] for one in found["candidates"]] for key in ("text", "score"))
+    assert texts[0] == found["prediction"] and len(set(texts)) == 3 and scores == sorted(scores, reverse=True)
+    assert scores[0] == pytest.approx(model.score([rows[0]["text"]], texts[:1])[0], abs=1e-4)
+
+
 def test_a_checkpoint_is_a_model(trained_run, model, rows):
     checkpoint = Summarizer.load(model.saved.name)
     assert checkpoint.saved.name.startswith(str(trained_run / "checkpoints"))

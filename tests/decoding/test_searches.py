@@ -80,6 +80,20 @@ def test_random_options_give_the_tokens_and_scores_of_transformers(pair, seed):
         assert [one.score for one in found] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("num_beams", [1, 3])
+def test_a_sample_depends_on_its_seed_and_document_alone(pair, num_beams):
+    ours, inputs = pair[0], tiny.sequences(0, 6, 30, VOCAB)
+    given = {"do_sample": True, "num_beams": num_beams, "num_return_sequences": 3, "min_new_tokens": 6}
+    options = resolve_options(IDS, given, VOCAB)
+
+    def tokens(documents, seed):
+        return [[one.tokens for one in found] for found in ours.generate(documents, options, seed)]
+
+    together = tokens(inputs, 5)
+    assert tokens([inputs[4], [3] * 70, inputs[1]], 5)[::2] == [together[4], together[1]]
+    assert tokens(inputs, 6) != together
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [

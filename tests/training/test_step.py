@@ -39,13 +39,17 @@ def assert_same_gradients(trainer, first, second):
     )
     assert float(loss) == pytest.approx(float(other_loss), abs=1e-5)
     for name, gradient in gradients.items():
+        if name.endswith(
+            ("key.bias", "logits_bias")
+        ):  # softmax ignores the one, and the other is not trained
+            continue
         assert np.abs(gradient).max() > 0
         np.testing.assert_allclose(
             gradient, other_gradients[name], atol=1e-5 * np.abs(gradient).max(), err_msg=name
         )
 
 
-@pytest.mark.parametrize("variant", [{}, tiny.V1_1], ids=["v1.0", "v1.1"])
+@pytest.mark.parametrize("variant", [{}, tiny.V1_1, tiny.BART], ids=["v1.0", "v1.1", "bart"])
 def test_packing_changes_neither_loss_nor_gradients(variant):
     examples = tiny.examples(0, 8)
     packed = make_batch([examples[:3], examples[3:4], [], examples[4:]], Lengths(80, 40))
@@ -59,12 +63,27 @@ def test_uneven_microbatches_change_neither_loss_nor_gradients():
     assert_same_gradients(trainer_for(tiny.config()), in_parts(batch), in_parts(batch, 4))
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("scaled", [True, False])
-@pytest.mark.parametrize("width", [32, 512])
-def test_a_new_model_starts_within_1_of_a_uniform_guess(tied, scaled, width):
-    sizes = {"embed_dim": width, "vocab_size": 8000, "encoder_layers": 1, "decoder_layers": 1}
-    config = tiny.config(**sizes, tie_embeddings=tied, scale_output=scaled)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        tiny.V1_1,
+        {"scale_output": False},
+        {"tie_embeddings": False},
+        tiny.BART,
+        tiny.BART | {"family": "pegasus", "scale_embedding": True},
+    ],
+)
+@pytest.mark.parametrize("width", [32, 1024])
+def test_a_new_model_starts_within_1_of_a_uniform_guess(variant, width):
+    sizes = {
+        "embed_dim": width,
+        "head_dim": width // 4,
+        "vocab_size": 8000,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+    }
+    config = tiny.config(**sizes, **variant)
     examples = list(zip(tiny.sequences(0, 64, 20, 8000), tiny.sequences(1, 64, 10, 8000), strict=True))
     loss = jax.jit(lambda *given: trainer_for(config).gradients(*given)[1])
     assert abs(loss(initialize(config, 0), in_parts(unpacked(examples))) - np.log(8000)) < 1
