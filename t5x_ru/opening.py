@@ -1,5 +1,6 @@
 """Opens any MODEL argument: a run folder, one of its checkpoints, a Hugging Face folder or a hub name."""
 
+import logging
 from pathlib import Path
 
 from t5x_ru.errors import UserError
@@ -7,6 +8,8 @@ from t5x_ru.hub.download import download
 from t5x_ru.hub.loading import CONFIG_FILE, open_hub_folder
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
@@ -18,7 +21,14 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
         raise UserError(f"{model} is a local path, and only a hub name takes a revision; leave it out.")
     if found := RunFolder.around(path):
         run, step = found
-        return run.saved_model(step)
+        saved = run.saved_model(step)
+        if step is None and saved.training["step"] != run.checkpoints.steps()[-1]:
+            log.info("Using %s, which scored better than the run's latest checkpoint.", saved.name)
+        return saved
     if (path / CONFIG_FILE).is_file():
         return open_hub_folder(path, str(model))
+    if (path / "parameters").is_dir():
+        raise UserError(
+            f"{model} is a checkpoint outside its run; put it back, or copy the whole run folder."
+        )
     raise UserError(f"{model} is not a model; give a run folder, a folder with {CONFIG_FILE}, or a hub name.")

@@ -27,10 +27,16 @@ def is_vacant(path: Path) -> bool:
 def staged_folder(destination: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `destination` only if the block succeeds."""
     destination = destination.resolve()
-    staging, displaced = _sibling(destination), _sibling(destination)
+    # An empty folder is filled in place: it may be a mount point, or someone's working directory.
+    in_place = destination.is_dir() and is_vacant(destination)
+    staging, displaced = _sibling(destination / "new" if in_place else destination), _sibling(destination)
     staging.mkdir(parents=True)
     try:
         yield staging
+        if in_place:
+            for path in sorted(staging.iterdir()):
+                path.rename(destination / path.name)
+            return
         if destination.exists():
             destination.rename(displaced)
         staging.rename(destination)

@@ -1,6 +1,9 @@
 """The Python interface: texts in, summaries out."""
 
 import dataclasses
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -114,8 +117,13 @@ class Summarizer:
         prefix: str | None = None,
         max_input_tokens: int | None = None,
         batch_size: int | None = None,
+        **unknown: Any,
     ) -> list[list[float]]:
         """The log-probability of each token of each summary. Summaries are never cut."""
+        for name in unknown:
+            raise UserError(
+                f"Scoring has no option {name}; it takes prefix, max_input_tokens and batch_size."
+            )
         runner = self._with_batch_size(batch_size)
         texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
         if len(texts) != len(summaries):
@@ -154,8 +162,13 @@ class Summarizer:
         for tokens in self.saved.vocabulary.encode_each(texts, prefix):
             inputs.append(frame.around(tokens, limit))
             cut += len(tokens) + frame.size > limit
+        self.saved.vocabulary.warn_of_unknown(inputs, "texts")
         if cut:
-            warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=3)
+            ours = itertools.takewhile(
+                lambda frame: frame[0].f_code.co_filename == __file__,
+                traceback.walk_stack(inspect.currentframe()),
+            )
+            warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=len(list(ours)) + 1)
         return inputs
 
 

@@ -29,9 +29,7 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target-field", metavar="NAME", help="the field with the summary (default: summary)"
     )
-    parser.add_argument(
-        "--encoding", metavar="NAME", help="of the files (default: UTF-8, UTF-16 or cp1251, as found)"
-    )
+    parser.add_argument("--encoding", metavar="NAME", help="of the files (default: detected)")
 
 
 def add_languages(parser: argparse._ActionsContainer) -> None:

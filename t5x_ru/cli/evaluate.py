@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     elif options.baseline:
         predictions = [BASELINES[options.baseline](text) for text in texts]
     else:
-        with generator(options, len(texts)) as generate:
+        with generator(options, len(texts), ["source_field", "target_field"]) as generate:
             predictions = [candidates[0].text if candidates else "" for candidates in generate(texts)]
 
     scores = all_scores(references, predictions)

@@ -87,6 +87,6 @@ def run(options: argparse.Namespace) -> None:
 
     flags = {_MACROS[name]: value for name, value in given(options, *_MACROS).items()}
     folder = finetune(read_request(options.gin_file, options.bindings, flags))
-    if best := folder.checkpoints.best():
+    if (best := folder.chosen()).metrics:
         log.info("The best checkpoint is that of step %d: %s.", best.step, describe_metrics(best.metrics))
     log.info("Try it: t5x-ru summarize --model %s ARTICLE.txt", shlex.quote(str(folder.path)))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import warnings
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CALL_OPTIONS = ("prefix", "max_input_tokens", "batch_size", "seed")
+_SWITCHES = ("--do-sample", "--early-stopping")
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:
@@ -37,19 +39,35 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("decoding", "As in transformers. The defaults are the model's own.")
     for field in dataclasses.fields(DecodingOptions):
         flag = "--" + field.name.replace("_", "-")
-        switch: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(field.default, bool) else {}
-        group.add_argument(flag, type=_value, metavar="X", help=field.metadata["help"], **switch)
+        group.add_argument(flag, type=_value, metavar="X", help=field.metadata["help"])
+
+
+def complete_switches(arguments: Sequence[str]) -> list[str]:
+    """Gives a bare `--do-sample` its value, so that argparse does not take the path after it for one."""
+    return [
+        f"{argument}=true"
+        if argument in _SWITCHES and following.lower() not in ("true", "false", "never")
+        else argument
+        for argument, following in itertools.pairwise([*arguments, ""])
+    ]
 
 
 @contextlib.contextmanager
 def generator(
-    options: argparse.Namespace, total: int
+    options: argparse.Namespace, total: int, fields: Sequence[str] = ()
 ) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
     """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
     from t5x_ru.progress import progress_bar
     from t5x_ru.summarizer import Summarizer
 
     model = Summarizer.load(options.model, **given(options, "revision", "src_lang", "tgt_lang", "dtype"))
+    for field, usual in ("source_field", "text"), ("target_field", "summary"):
+        trained = model.saved.training.get(field, usual)
+        if field in fields and getattr(options, field) is None and trained != usual:
+            flag = field.replace("_", "-")
+            log.warning(
+                "The model was trained on the field %r, and this reads %r; see --%s.", trained, usual, flag
+            )
     decoding = given(options, *OPTION_NAMES)
     steps = model.options(**decoding).steps
     truncations: list[TruncationWarning] = []

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from t5x_ru.cli import data, evaluate, export, finetune, listing, summarize, vocab
+from t5x_ru.cli.generation import complete_switches
 from t5x_ru.environment import keep_tensorflow_offline
 from t5x_ru.errors import UserError, suggest
+from t5x_ru.packaged import CONFIG_FOLDER
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,12 +66,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in finetune, summarize, evaluate, export, vocab, data, listing:
         module.register(commands)
-    arguments, bindings = finetune.split_bindings(arguments)
+    arguments, bindings = finetune.split_bindings(complete_switches(arguments))
     options, unknown = parser.parse_known_args(arguments)
     if bindings and "gin_file" not in options:
         unknown.append(f"--gin.{next(iter(bindings))}")
     if unknown:
-        flags = options.parser._option_string_actions
+        flags = list(options.parser._option_string_actions)
+        macro = unknown[0].partition("=")[0].lstrip("-").replace("-", "_").upper()
+        if "gin_file" in options and f"\n{macro} =" in (CONFIG_FOLDER / "runs/finetune.gin").read_text(
+            "utf-8"
+        ):
+            raise UserError(f"{unknown[0]} is a gin setting; write --gin.{macro}=VALUE.")
         hint = (
             suggest(unknown[0].partition("=")[0], flags)
             if unknown[0].startswith("-")

@@ -34,14 +34,14 @@ def run(options: argparse.Namespace) -> None:
     from t5x_ru.text.reading import is_table
 
     path = Path(options.path).expanduser()
-    if is_table(path):
+    if is_table(path, options.encoding):
         _summarize_table(path, options)
     else:
         _summarize_text(path, options)
 
 
 def _summarize_text(path: Path, options: argparse.Namespace) -> None:
-    from t5x_ru.text.reading import read_document
+    from t5x_ru.text.reading import looks_like_rows, read_document
 
     piped = options.path == "-"
     if piped and sys.stdin.isatty():
@@ -49,6 +49,10 @@ def _summarize_text(path: Path, options: argparse.Namespace) -> None:
     text = read_document(sys.stdin.buffer if piped else path, options.encoding).strip()
     if not text:
         raise UserError(f"{'Standard input' if piped else path} is empty; give a text to summarize.")
+    if looks_like_rows(text):
+        raise UserError(
+            f"{'Standard input' if piped else path} holds JSON, not plain text; give rows as a .jsonl file."
+        )
     with generator(options, 1) as generate:
         (candidates,) = generate([text])
     print("\n".join(candidate.text for candidate in candidates))
@@ -68,7 +72,7 @@ def _summarize_table(path: Path, options: argparse.Namespace) -> None:
             "%d of %d rows have no text, and get an empty prediction.", filled.count(False), len(filled)
         )
     rows = read_rows([path], layout.encoding)
-    with generator(options, len(filled)) as generate:
+    with generator(options, len(filled), ["source_field"]) as generate:
         while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
             found = generate([row.text(layout.source_field) for row in chunk])
             for row, candidates in zip(chunk, found, strict=True):

@@ -80,7 +80,7 @@ class Source:
             if split == TRAIN:
                 raise UserError(f"{self} keeps no text of its train split; evaluate on the files themselves.")
             return cache.splits[split].texts()
-        files = find_splits(str(self), lone_split=split or TEST)
+        files = find_splits(str(self), lone_split=split or TEST, by_name=split is not None)
         return read_pairs(files[choose_split(split, files, str(self))], self.layout)
 
     def seqio_bridge(self) -> ModuleType:
@@ -136,6 +136,8 @@ def load_tasks(modules: Sequence[str]) -> ModuleType:
     if modules and "" not in sys.path:
         sys.path.append("")
     for module in modules:
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise UserError(f"{module} is not a module's name; write it as in an import, like my_tasks.")
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:

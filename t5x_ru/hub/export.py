@@ -55,8 +55,9 @@ def export(
             f"{out} is not empty; choose a new folder, or replace the model in it with --overwrite."
         )
     with tempfile.TemporaryDirectory(prefix=".export", dir=out) as staging:
-        _write(saved, Path(staging), shard_bytes)
-        written = {path.replace(out / path.name) for path in sorted(Path(staging).iterdir())}
+        (folder := Path(staging, "model")).mkdir()
+        _write(saved, folder, shard_bytes)
+        written = {path.replace(out / path.name) for path in sorted(folder.iterdir())}
     # Left behind, an earlier model's files would be read along with this one's.
     for pattern in (*SAFETENSORS_FILES, *PYTORCH_FILES, *tokenizer_files.FILES):
         for stale in set(out.glob(pattern)) - written:

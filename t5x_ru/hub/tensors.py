@@ -63,6 +63,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray], dtype: str, s
         )
         arrays = {name: np.ascontiguousarray(tensors[name], dtype) for name in names}
         safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         write_json(

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -112,14 +111,13 @@ class Compute:
     """Choices of speed and precision. None of them shows in a checkpoint."""
 
     dtype: str = "float32"
-    attention: str = "xla"
     unroll_layers: bool = False
     encode_rows_singly: bool = False
 
     @classmethod
-    def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None, **choices: Any) -> "Compute":
+    def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None) -> "Compute":
         """What suits the hardware: bfloat16 on accelerators, and work that stays in cache on a CPU."""
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         dtype = dtype or ("float32" if on_cpu else "bfloat16")
         require_choice("dtype", dtype, ["float32", "bfloat16"])
-        return cls(dtype, encode_rows_singly=on_cpu and mesh.size == 1, **choices)
+        return cls(dtype, encode_rows_singly=on_cpu and mesh.size == 1)

@@ -16,9 +16,9 @@ import charset_normalizer
 from t5x_ru.errors import UserError
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000  # "War and Peace" has about 3 million
-TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".docx", ".pdf", ".zip")
-_ENCODINGS = ["utf_8", "utf_16", "cp1251"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1251", "koi8_r"]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -74,9 +74,20 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def is_table(path: Path) -> bool:
+def is_table(path: Path, encoding: str | None = None) -> bool:
     """Whether the file is meant as rows, even in a format that `read_rows` will refuse."""
-    return suffix_of(path) in TABLE_SUFFIXES + _UNREAD_SUFFIXES
+    if suffix_of(path) in TABLE_SUFFIXES + _UNREAD_SUFFIXES:
+        return True
+    if suffix_of(path) == ".txt" or not path.is_file():
+        return False
+    with _open(path) as stream:
+        return looks_like_rows(
+            next((line for _, line in _lines(stream, str(path), encoding) if line.strip()), "")
+        )
+
+
+def looks_like_rows(text: str) -> bool:
+    return bool(re.match(r'\s*\{\s*"[^"]*"\s*:', text))
 
 
 def read_rows(paths: Iterable[Path], encoding: str | None = None, keep_blank: bool = False) -> Iterator[Row]:
@@ -100,7 +111,7 @@ def read_pairs(paths: Iterable[Path], layout: Layout) -> Iterator[tuple[str, str
 def read_texts(paths: Iterable[Path], layout: Layout) -> Iterator[str]:
     """Streams all the text there is: documents, summaries where rows have them, and text files whole."""
     for path in paths:
-        if not is_table(path):
+        if not is_table(path, layout.encoding):
             with _open(path) as stream:
                 yield from (
                     clean_text(line, place) for place, line in _lines(stream, str(path), layout.encoding)

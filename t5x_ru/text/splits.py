@@ -23,11 +23,12 @@ SPLIT_NAMES = {
 }
 
 
-def find_splits(data: str, lone_split: str = TRAIN) -> dict[str, list[Path]]:
+def find_splits(data: str, lone_split: str = TRAIN, by_name: bool = False) -> dict[str, list[Path]]:
     """Groups a file, a glob or a folder by split.
 
     A lone file is taken whole as `lone_split`, whatever its name. So are several files whose names
-    say no split, and a glob that picks out the files of a single one.
+    say no split, and a glob that picks out the files of a single one, unless the caller
+    wants a split `by_name`.
     """
     path = Path(data).expanduser()
     if path.is_file():
@@ -49,11 +50,17 @@ def find_splits(data: str, lone_split: str = TRAIN) -> dict[str, list[Path]]:
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         splits.setdefault(_split_in_name(file), []).append(file)
-    if len(splits) == 1 and (None in splits or not path.is_dir()):
-        return {lone_split: files}
+    if list(splits) == [None] and by_name and len(files) > 1:
+        raise UserError(f"No file name in {data} says a split; rename the files, or give one of them.")
+    if len(splits) == 1 and (None in splits or not (by_name or path.is_dir())):
+        splits = {lone_split: files}
+    for split, group in splits.items():
+        if split and len(group) > 1:
+            names = ", ".join(file.name for file in group[:5]) + ", …" * (len(group) > 5)
+            log.info("The %s split is %d files together: %s.", split, len(group), names)
     if None in splits:
         log.warning("Left out, as their names say no split: %s.", ", ".join(map(str, splits[None])))
-    return {split: splits[split] for split in (TRAIN, VALIDATION, TEST) if split in splits}
+    return {split: splits[split] for split in (TRAIN, VALIDATION, TEST, lone_split) if split in splits}
 
 
 def choose_split(requested: str | None, available: Collection[str], data: str) -> str:

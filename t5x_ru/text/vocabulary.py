@@ -9,16 +9,18 @@ import functools
 import hashlib
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from t5x_ru.errors import UserError
 from t5x_ru.storage import write_file, write_json
-from t5x_ru.text.framing import Frame, Framing
+from t5x_ru.text.framing import Frame, Framing, Tokens
 from t5x_ru.text.tokenizer_files import (
     DEFINITION_FILE,
     SETTINGS_FILE,
@@ -28,6 +30,9 @@ from t5x_ru.text.tokenizer_files import (
     read_sentencepiece,
 )
 
+log = logging.getLogger(__name__)
+
+_UNKNOWN_SHARE = 0.02
 # What `clean_up_tokenization_spaces` does to decoded text in transformers, in this order.
 _TIDYING = [(" " + mark, mark) for mark in ".?!,"] + [(" ' ", "'")]
 _TIDYING += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'re")]
@@ -150,6 +155,16 @@ class Vocabulary:
         texts = iter(texts)
         while chunk := [rest + text for text in itertools.islice(texts, 256)]:
             yield from (head + one.ids for one in self._tokenizer.encode_batch_fast(chunk))
+
+    def warn_of_unknown(self, sequences: Iterable[Tokens], kind: str) -> None:
+        """Says if the model cannot spell the text, as English T5 cannot spell Russian."""
+        tokens = np.concatenate([np.zeros(0, int), *sequences])
+        if len(tokens) and (share := np.mean(tokens == self.unk_id)) > _UNKNOWN_SHARE:
+            log.warning(
+                "Warning: %.0f%% of the tokens of the %s are unknown to this model, which can neither read "
+                "nor write them. Use a model made for their language.",
+                *(100 * share, kind),
+            )
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens."""

@@ -29,6 +29,7 @@ class Progress:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of validation at this step
     score: float | None = None  # higher is better
     yardstick: str | None = None  # scores compare only if this is the same: metric, examples and decoding
+    sound: bool = True  # False if the step's gradient was not finite, so that the weights may be ruined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,12 +99,17 @@ class Checkpoints:
 
     def _prune(self) -> None:
         best = {progress.step for progress in self.best_by_yardstick().values()}
+        best.update([step for step in self.steps() if self.progress(step).sound][-1:])
         for step in self.steps()[:-1]:
             if step not in best and not self.progress(step).milestone:
                 # Renamed first, so that a half-deleted folder is never taken for a checkpoint.
                 shutil.rmtree((self.folder / str(step)).rename(self.folder / f"{step}{_REMOVED}"))
 
     def _damaged(self, step: int, cause: str) -> UserError:
+        if step not in self.steps():
+            return UserError(
+                f"The run has just replaced {self.folder / str(step)} with a newer one; try again."
+            )
         return UserError(
             f"The checkpoint {self.folder / str(step)} is damaged ({cause}); "
             "copy it again, or move it away to use an earlier one."

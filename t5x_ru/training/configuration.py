@@ -43,6 +43,11 @@ class Request:
     defaults: Macros
     default_architecture: dict[str, Any]
 
+    def over(self, settings: Macros, model: Architecture) -> "Request":
+        """The same request, with these in place of the defaults."""
+        architecture = {name: getattr(model, name) for name in _ARCHITECTURE_FIELDS}
+        return Request(self.given, self.architecture, overlay(self.defaults, settings), architecture)
+
     def new_architecture(self) -> Architecture:
         """For a run from scratch. Fields given without a model file change the default model."""
         return Architecture(**self.default_architecture | self.architecture)

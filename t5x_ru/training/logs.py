@@ -25,8 +25,9 @@ def metrics_writer(run: Path, done: int) -> Iterator[Callable[[int, Mapping[str,
     def write(step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         print(json.dumps({"step": step} | finite), file=file, flush=True)
-        for name, value in values.items():
-            events.add_scalar(name, value, step)
+        for name, value in finite.items():
+            if value is not None:
+                events.add_scalar(name, value, step)
         events.flush()
 
     with path.open("a", encoding="utf-8") as file, contextlib.closing(events):

@@ -1,6 +1,7 @@
 """The training loop: steps, logs, validation and checkpoints."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import signal
@@ -93,13 +94,17 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
             if not bars_are_shown():
                 log.info("Step %d of %d: %s", step, last, meter.status)
 
-            progress = Progress(step, milestone)
+            progress = Progress(step, milestone, sound=not meter.failing)
+            if meter.failing and not (stopping or step == last):  # wait to see whether the weights are ruined
+                saving = validating = False
             if validation and validating:
                 metrics = validation(Runner(trainer.config, state.parameters, trainer.mesh, trainer.compute))
                 write(step, {f"validation_{name}": value for name, value in metrics.items()})
                 log.info("Validation at step %d: %s", step, describe_metrics(metrics))
                 if (score := validation.score(metrics)) is not None:
-                    progress = Progress(step, milestone, metrics, score, validation.yardstick)
+                    progress = dataclasses.replace(
+                        progress, metrics=metrics, score=score, yardstick=validation.yardstick
+                    )
                     saving, best = saving or score >= best, max(score, best)
             if saving:
                 save(state, progress)

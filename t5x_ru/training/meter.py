@@ -22,6 +22,11 @@ class Meter:
         self._failures = 0  # steps in a row whose gradient was not finite
         self.restart()
 
+    @property
+    def failing(self) -> bool:
+        """Whether the last step read had a gradient that was not finite."""
+        return self._failures > 0
+
     def restart(self) -> None:
         self._finished: list[Measures] = []
         self._start = time.perf_counter()

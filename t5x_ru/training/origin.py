@@ -28,6 +28,7 @@ class Origin:
     parameters: Callable[[Shapes], Parameters]
     prefix: str = ""
     base_model: str | None = None
+    known_input: int = 0  # the input length of the run that it comes from
 
     @property
     def decoding(self) -> dict[str, Any]:
@@ -45,7 +46,12 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
         )
         base_model = saved.training.get("base_model") if Path(name).expanduser().exists() else name
         return Origin(
-            saved.config, saved.vocabulary, saved.read_parameters, saved.prefix, base_model=base_model
+            saved.config,
+            saved.vocabulary,
+            saved.read_parameters,
+            saved.prefix,
+            base_model,
+            saved.max_input_tokens if saved.training else 0,
         )
     if "VOCABULARY" in macros:
         vocabulary = Vocabulary.load(macros["VOCABULARY"])

@@ -62,11 +62,10 @@ class Plan:
 def plan_run(request: Request, run: RunFolder) -> Plan:
     """Settings come from the request, else from the run being resumed, else from the defaults."""
     stored = run.manifest() if run.checkpoints.steps() else None
+    if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME"}:
+        request = request.over(run.manifest().settings, run.manifest().model)  # it died before a checkpoint
     macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
     if stored:
-        macros["TASK_FEATURE_LENGTHS"] = (
-            stored.settings["TASK_FEATURE_LENGTHS"] | macros["TASK_FEATURE_LENGTHS"]
-        )
         _require_same_settings(macros, stored, run)
     layout = Layout(macros["SOURCE_FIELD"], macros["TARGET_FIELD"], macros.get("ENCODING"))
     source = Source(macros.get("DATA"), macros.get("MIXTURE_OR_TASK_NAME"), macros["MODULE_IMPORTS"], layout)
@@ -94,7 +93,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     if stored and train.digest != stored.train_digest:
         raise UserError(f"{run.path} was trained on other data than {source} holds now; {_remedy(run)}")
     sizes = train.lengths + vocabulary.framing.sizes
-    fitting = sizing.fitting_lengths(sizes, config)
+    fitting = sizing.fitting_lengths(sizes, origin.known_input, config)
     macros["TASK_FEATURE_LENGTHS"] = fitting._asdict() | macros.get("TASK_FEATURE_LENGTHS", {})
     lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
     stream = RowStream(train, lengths, vocabulary.framing, macros["PACK"], macros["RANDOM_SEED"])
@@ -117,8 +116,15 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             "%s has no validation examples, so the run is not scored, and its model is the latest.", source
         )
     _describe_data(train, (sizes > lengths).sum(axis=0), lengths)
-    if stored:
+    sample = range(0, len(train), -(-len(train) // 1000))
+    vocabulary.warn_of_unknown((part for index in sample for part in train[index]), "training data")
+    if stored and settings.train_steps > run.checkpoints.steps()[-1]:
         _describe_changes(settings, stored)
+    if settings.train_steps > settings.decay_steps and settings.schedule in ("linear", "cosine"):
+        log.info(
+            "From step %d on, the rate stays at its final value; DECAY_STEPS moves that.",
+            settings.decay_steps,
+        )
     return Plan(
         settings=settings,
         manifest=Manifest(
@@ -127,6 +133,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             decoding=decoding,
             train_digest=train.digest,
             base_model=origin.base_model,
+            validated=validation is not None,
         ),
         vocabulary=vocabulary,
         trainer=_trainer(settings, origin, mesh, compute),
@@ -203,7 +210,7 @@ def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> 
 
 
 def _remedy(run: RunFolder) -> str:
-    return f"resume it as it was, or train on from it with --init {run.path} and a new --out."
+    return f"resume it as it was, or start a new --out from its model with --init {run.path}."
 
 
 def _describe_data(train: CachedSplit, cut: Int[np.ndarray, "2"], lengths: Lengths) -> None:
@@ -220,9 +227,3 @@ def _describe_changes(settings: Settings, stored: Manifest) -> None:
     for name, value in macros.items():
         if name != "MODEL_DIR" and stored.settings.get(name) != value:
             log.info("%s changes from %r to %r.", name, stored.settings.get(name), value)
-    extended = settings.train_steps > max(settings.decay_steps, stored.settings["TRAIN_STEPS"])
-    if extended and settings.schedule in ("linear", "cosine"):
-        log.info(
-            "From step %d on, the rate stays at its final value; DECAY_STEPS moves that.",
-            settings.decay_steps,
-        )

@@ -14,7 +14,7 @@ from t5x_ru.models.config import ModelConfig
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.storage import read_versioned, staged_folder, write_file, write_json
 from t5x_ru.text.vocabulary import Vocabulary
-from t5x_ru.training.checkpoints import Checkpoints
+from t5x_ru.training.checkpoints import Checkpoints, Progress
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, GIN_FILE, _LOCK_FILE = "run.json", "operative_config.gin", ".lock"
@@ -27,6 +27,7 @@ class Manifest:
     decoding: dict[str, Any]  # the model's defaults, as validation used them
     train_digest: str  # of the training tokens
     base_model: str | None  # the hub name that the run, or the run it came from, started with
+    validated: bool  # when it last trained; if not, earlier scores no longer choose its model
 
 
 class RunFolder:
@@ -62,12 +63,16 @@ class RunFolder:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.path / "vocabulary")
 
+    def chosen(self) -> Progress:
+        """The checkpoint that stands for the run: the best, or without validation the latest."""
+        best = self.checkpoints.best() if self.manifest().validated else None
+        return best or self.checkpoints.progress(self.checkpoints.steps()[-1])
+
     def saved_model(self, step: int | None = None) -> SavedModel:
-        """The model of a checkpoint: by default the best, or without validation the latest."""
         manifest, steps = self.manifest(), self.checkpoints.steps()
         if not steps:
             raise UserError(f"The run {self.path} has no checkpoint yet; let `t5x-ru finetune` reach one.")
-        progress = (None if step else self.checkpoints.best()) or self.checkpoints.progress(step or steps[-1])
+        progress = self.checkpoints.progress(step) if step else self.chosen()
         settings = manifest.settings
         return SavedModel(
             name=str(self.checkpoints.folder / str(progress.step)),
@@ -78,7 +83,10 @@ class RunFolder:
             prefix=settings["PREFIX"],
             max_input_tokens=settings["TASK_FEATURE_LENGTHS"]["inputs"],
             training={"step": progress.step, "metrics": progress.metrics, "base_model": manifest.base_model}
-            | {name.lower(): settings[name] for name in ("BATCH_SIZE", "OPTIMIZER", "LEARNING_RATE")},
+            | {
+                name.lower(): settings[name]
+                for name in ("BATCH_SIZE", "OPTIMIZER", "LEARNING_RATE", "SOURCE_FIELD", "TARGET_FIELD")
+            },
         )
 
     @contextlib.contextmanager

@@ -21,6 +21,7 @@ ALTERNATIVES = [
     ("TRAIN_STEPS", "EPOCHS"),
     ("VOCABULARY", "INITIAL_CHECKPOINT_PATH"),
 ]
+_JOINED = ("TASK_FEATURE_LENGTHS", "DECODING")  # a later layer changes only the keys that it has
 
 
 def _kind(kind: type, example: str) -> Check:
@@ -143,5 +144,6 @@ def overlay(*layers: Macros) -> Macros:
     merged: Macros = {}
     for layer in layers:
         withdrawn = {name for pair in ALTERNATIVES if layer.keys() & pair for name in pair}
-        merged = {name: value for name, value in merged.items() if name not in withdrawn} | layer
+        joined = {name: merged[name] | layer[name] for name in _JOINED if name in merged and name in layer}
+        merged = {name: value for name, value in merged.items() if name not in withdrawn} | layer | joined
     return merged

@@ -17,11 +17,11 @@ _CPU_MICROBATCH_TOKENS = 1024  # a CPU is fastest on work that stays in its cach
 _MEMORY_SHARE = 0.85
 
 
-def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], config: ModelConfig) -> Lengths:
+def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, config: ModelConfig) -> Lengths:
     """Room for every example, within limits: a few very long summaries must not slow all the others."""
     inputs, targets = sizes.T
     wanted = (
-        min(inputs.max(), _LONGEST_INPUT),
+        min(inputs.max(), max(_LONGEST_INPUT, known_input)),
         min(targets.max(), 2 * np.percentile(targets, 95), _LONGEST_TARGET),
     )
     return Lengths(*(min(_round_up(length), config.longest or _round_up(length)) for length in wanted))

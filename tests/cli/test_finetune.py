@@ -1,5 +1,7 @@
+import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -166,6 +168,7 @@ def no_compiling(monkeypatch):
         (["--gin.NUM_MICROBATCHES=3", "--gin.BATCH_SIZE=8"], "does not divide"),
         (["--gin.MESH={'data': 2}"], "does not fit 1 device"),
         (["--gin.DECODING={'beams': 2}"], "did you mean num_beams"),
+        (["--learning-rate", "1"], "write --gin.LEARNING_RATE=VALUE"),
         (["--step", "5"], "did you mean --steps"),
     ],
 )
@@ -213,3 +216,48 @@ def test_a_run_of_a_later_format_is_refused(cli, trained_run, tmp_path):
         manifest.replace('"format_version": 1', '"format_version": 99'), "utf-8"
     )
     assert "upgrade t5x_ru" in cli("export", tmp_path, tmp_path / "out", status=2).err
+
+
+def test_divergence_keeps_the_last_sound_checkpoint(cli, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    ruin = ["finetune", "--out", run, "--gin.LEARNING_RATE=1e38", "--gin.CHECKPOINT_PERIOD=3"]
+    cli(*ruin, "--steps", 100, status=2)
+    assert RunFolder(run).checkpoints.steps() == [60]
+    cli(*ruin, "--steps", 64)
+    assert RunFolder(run).checkpoints.steps() == [60, 64]
+
+
+def test_a_run_that_died_before_a_checkpoint_starts_again_from_its_folder(cli, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    cli("finetune", "--out", run)
+    assert_same_run(run, unbroken)
+
+
+def test_training_on_without_validation_makes_the_latest_the_model(cli, trained_run, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    cli("finetune", "--out", run, "--steps", 301, "--gin.EVAL_PERIOD=0", "--gin.DECODING={'min_length': 3}")
+    saved = open_model(run)
+    assert saved.training["step"] == 301
+    assert (saved.decoding["num_beams"], saved.decoding["min_length"]) == (4, 3)
+
+
+def test_data_that_the_model_cannot_spell_is_reported_before_compiling(cli, briefs, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "start", stop)
+    result = cli("finetune", "--init", "google-t5/t5-small", "--data", briefs, "--out", tmp_path, status=130)
+    assert "of the training data are unknown to this model" in result.err
+
+
+def test_building_a_cache_contacts_no_server(process, briefs, vocabulary_file, tmp_path):
+    """TensorFlow's own requests are made outside Python, so they are all pointed at a listener here."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        routes = dict.fromkeys(["http_proxy", "https_proxy"], f"http://{address}") | {
+            "no_proxy": "",
+            "NO_PROXY": "",
+        }
+        arguments = ["--data", briefs, "--vocab", vocabulary_file, "--out", tmp_path / "out"]
+        process("data", "cache", *arguments, T5X_RU_CACHE=str(tmp_path), GCE_METADATA_HOST=address, **routes)
+        assert select.select([listener], [], [], 0)[0] == []

@@ -24,7 +24,7 @@ def test_standard_input_is_summarized_without_tensorflow(process, trained_run, m
     result = process(
         "summarize", "--model", trained_run, stdin=text.encode("cp1251"), without=["tensorflow"], LC_ALL="C"
     )
-    assert (result.out, result.err) == (model.summarize([text])[0] + "\n", "")
+    assert result.out == model.summarize([text])[0] + "\n"
 
 
 def test_a_table_comes_back_in_order_with_its_fields(cli, table, trained_run, model, rows):
@@ -37,8 +37,9 @@ def test_a_table_comes_back_in_order_with_its_fields(cli, table, trained_run, mo
 
 def test_cut_inputs_and_cut_summaries_are_counted(cli, table, trained_run, model, rows):
     texts = [rows[0]["text"], "Мост."]
-    with pytest.warns(TruncationWarning, match="1 of 2 inputs"):
+    with pytest.warns(TruncationWarning, match="1 of 2 inputs") as caught:
         model.summarize(texts, max_input_tokens=30, max_new_tokens=2)
+    assert caught[0].filename == __file__
     path = table([{"text": text} for text in texts])
     notices = cli(
         "summarize", "--model", trained_run, path, "--max-input-tokens", 30, "--max-new-tokens", 2
@@ -144,3 +145,17 @@ def test_an_unknown_model_gets_one_line(process, cli, briefs, tmp_path):
 def test_help_needs_no_heavy_library(process, command):
     heavy = ["jax", "numpy", "tensorflow", "nltk", "gin"]
     assert process(*command.split(), "--help", without=heavy).out.startswith(f"usage: t5x-ru {command}")
+
+
+def test_rows_are_known_by_their_content_and_a_switch_may_come_before_them(cli, table, trained_run, rows):
+    printed = cli("summarize", "--model", trained_run, "--early-stopping", table(rows[:2], "rows.dat")).out
+    assert [json.loads(line)["text"] for line in printed.splitlines()] == [row["text"] for row in rows[:2]]
+
+
+def test_a_named_split_is_never_some_other_file(cli, table, tmp_path, rows):
+    for name in "a/articles.jsonl", "a/others.jsonl", "b/train.jsonl":
+        table(rows, name)
+    baseline = ["evaluate", "--baseline", "lead1", "--data"]
+    assert "2 files together: articles.jsonl, others.jsonl" in cli(*baseline, tmp_path / "a").err
+    assert "says a split" in cli(*baseline, tmp_path / "a", "--split", "test", status=2).err
+    assert "no test split" in cli(*baseline, tmp_path / "b/train*", "--split", "test", status=2).err

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -86,3 +88,14 @@ def test_a_folder_is_overwritten_only_when_asked_and_keeps_other_files(cli, trai
     assert {"notes.txt", "model.safetensors"} <= tiny.contents(tmp_path).keys()
     assert not (tmp_path / "pytorch_model.bin").exists()
     cli("export", trained_run, trained_run, "--overwrite", status=2)
+
+
+def test_an_empty_folder_is_filled_in_place_with_files_that_others_can_read(
+    cli, trained_run, tmp_path, monkeypatch
+):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    cli("export", trained_run, ".")
+    modes = {path.name: path.stat().st_mode for path in Path().iterdir()}
+    assert modes["model.safetensors"] == modes["config.json"]
+    assert not any(name.startswith(".") for name in modes)

@@ -236,7 +236,7 @@ def test_a_hub_revision_is_fetched_without_its_spare_files(process, stand_in, tm
             "HF_TOKEN": "",
         }
         process("export", "some/model", tmp_path / "out", "--revision", "v2", offline=False, **hub)
-        assert fetched == {"config.json", "spiece.model", "model.safetensors"}
+        assert fetched & files.keys() == {"config.json", "spiece.model", "model.safetensors"}
         refusal = process(
             "export", "some/model", tmp_path / "no", "--revision", "v3", offline=False, status=2, **hub
         )
