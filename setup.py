@@ -22,6 +22,7 @@ setup(
         "gin-config>=0.5",
         "grain>=0.2.19",
         "huggingface-hub>=1.0",
+        "importlib-resources>=6",  # TFDS imports it without asking for it
         "jax>=0.10.2,<0.12",  # flax 0.12 fails to import with jax 0.12
         "jaxtyping>=0.3",
         "jinja2>=3.1",
@@ -48,6 +49,15 @@ setup(
         "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
         "torch": ["torch>=2.6"],  # reads pytorch_model.bin; older releases load it unsafely
-        "test": ["ctranslate2", "mypy", "pytest", "rouge==0.3.2", "ruff", "torch>=2.6", "transformers>=5"],
+        "test": [
+            "ctranslate2",
+            "matplotlib",
+            "mypy",
+            "pytest",
+            "rouge==0.3.2",
+            "ruff",
+            "torch>=2.6",
+            "transformers>=5",
+        ],
     },
 )

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains a vocabulary and a tiny summarizer, shows and scores its summaries, and exports it.
+# Trains a vocabulary, pretrains and fine-tunes a tiny summarizer, shows and scores its summaries, and exports it.
 #
 #   scripts/quickstart.sh                  on synthetic news briefs
 #   scripts/quickstart.sh PATH [FLAGS]     on your data; FLAGS are --source-field, --target-field, --encoding
@@ -18,6 +18,7 @@ out=${OUT:-runs/quickstart}
 if [[ -z ${OUT:-} ]]; then
   for ((number = 2; ; number++)); do [[ -e $out ]] || break; out=runs/quickstart-$number; done
 fi
+steps=${STEPS:-600}
 heading() { printf '\n== %s\n' "$1"; }
 
 if (($#)); then
@@ -37,9 +38,13 @@ source=(--data "$out/data" "${fields[@]}")
 heading "Vocabulary"
 t5x-ru vocab train "${source[@]}" --size "$size" --out "$out/vocab.model"
 
-heading "Training"
-t5x-ru finetune "${source[@]}" --gin_file runs/quickstart.gin --vocab "$out/vocab.model" \
-  --steps "${STEPS:-600}" --out "$out/run"
+heading "Pretraining: the model learns to write sentences taken out of the articles"
+t5x-ru pretrain "${source[@]}" --gin_file runs/quickstart.gin --gin_file objectives/gap_sentences.gin \
+  --vocab "$out/vocab.model" --steps $(((steps + 3) / 4)) --out "$out/pretrained"
+
+heading "Fine-tuning on the summaries"
+t5x-ru finetune "${source[@]}" --gin_file runs/quickstart.gin --init "$out/pretrained" \
+  --steps "$steps" --out "$out/run"
 
 heading "Summaries of test articles, which the model has not seen"
 t5x-ru summarize --model "$out/run" "$out/data/test.jsonl" "${fields[@]}" >"$out/predictions.jsonl"

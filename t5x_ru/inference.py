@@ -73,7 +73,7 @@ class Runner:
     def log_probabilities(self, examples: Sequence[Example]) -> list[Float[np.ndarray, "target"]]:
         """The log-probability of each target token of each example."""
         results = [np.empty(0)] * len(examples)
-        for indices, rows, length in self._groups([len(inputs) for inputs, _ in examples]):
+        for indices, rows, length in self._groups([len(example[0]) for example in examples]):
             lengths = Lengths(length, _bucket(max(len(examples[index][1]) for index in indices)))
             batch = make_batch(_padded([[examples[index]] for index in indices], rows), lengths)
             for index, row in zip(indices, self._run(_log_probabilities, (batch,)), strict=False):

@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
     text: str
     score: float  # log-probability over the length penalty
     finished: bool  # False if the length limit cut it short
-    tokens: list[int]  # after the start token, and with the end token if it is finished
+    tokens: list[int]  # after the start token, and with the end token if one was written
 
 
 class Summarizer:
@@ -100,7 +100,8 @@ class Summarizer:
         found = iter(runner.generate(inputs, resolved, seed, progress))
 
         def candidate(tokens: list[int], score: float) -> Candidate:
-            finished = tokens[-1] in resolved.eos_token_id
+            forced = len(tokens) == resolved.steps and resolved.forced_eos_token_id is not None
+            finished = tokens[-1] in resolved.eos_token_id and not forced
             return Candidate(self.saved.vocabulary.decode(tokens), score, finished, tokens)
 
         return [[candidate(*one) for one in next(found)] if text else [] for text in texts]
@@ -120,9 +121,9 @@ class Summarizer:
         **unknown: Any,
     ) -> list[list[float]]:
         """The log-probability of each token of each summary. Summaries are never cut."""
-        for name in unknown:
+        if unknown:
             raise UserError(
-                f"Scoring has no option {name}; it takes prefix, max_input_tokens and batch_size."
+                f"Scoring has no option {min(unknown)}; it takes prefix, max_input_tokens and batch_size."
             )
         runner = self._with_batch_size(batch_size)
         texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
@@ -140,7 +141,7 @@ class Summarizer:
     def options(self, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
         options = resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
-        self.saved.config.require_length("max_new_tokens", options.steps)
+        self.saved.config.require_length("The limit on new tokens", options.steps)
         return options
 
     def _with_batch_size(self, batch_size: int | None) -> Runner:

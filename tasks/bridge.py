@@ -1,94 +1,187 @@
 """Runs a seqio Task up to its cache placeholder, with the vocabulary of the model at hand."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_ru.data.cache import Document
-from t5x_ru.errors import UserError, suggest
+from t5x_ru.data.building import SourceFile
+from t5x_ru.data.cache import Contents
+from t5x_ru.data.encoding import Document
+from t5x_ru.errors import UserError, require_number, suggest
 from t5x_ru.tasks.local import local_task
+from t5x_ru.tasks.objectives import ObjectiveStep
+from t5x_ru.tasks.registry import IDENTITIES
+from t5x_ru.tasks.settings import configure
 from t5x_ru.tasks.vocabulary import SeqioVocabulary
-from t5x_ru.text.reading import clean_text
-from t5x_ru.text.splits import SPLIT_NAMES
+from t5x_ru.text.reading import Layout, clean_text
+from t5x_ru.text.splits import SPLIT_NAMES, TEST, choose_split
 from t5x_ru.text.vocabulary import Vocabulary
 
-__all__ = ["documents", "find_task", "local_task", "splits_of", "task_names"]
+__all__ = ["configure"]
 
 _FEATURES = ("inputs", "targets")
 # Training cuts each example and ends it, which is all that these do.
 _ENDINGS = (seqio.preprocessors.append_eos, seqio.preprocessors.append_eos_after_trim)
+_TOKENIZERS = (seqio.preprocessors.tokenize, seqio.preprocessors.tokenize_and_append_eos)
 
 
 def task_names() -> list[str]:
-    return sorted(seqio.TaskRegistry.names())
+    return sorted([*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()])
 
 
-def find_task(name: str) -> seqio.Task:
-    if name in seqio.MixtureRegistry.names():
-        raise UserError(f"{name} is a Mixture, and fine-tuning takes one Task; name one of its tasks.")
-    if name not in task_names():
-        remedy = (
-            suggest(name, task_names())
-            if task_names()
-            else "register it in a module given by --module-import."
+def mixture_rates(name: str) -> dict[str, float] | None:
+    """The rate of each task, if `name` is a Mixture."""
+    if name not in seqio.MixtureRegistry.names():
+        return None
+    mixture = seqio.MixtureRegistry.get(name)
+    try:
+        rates = {task.name: float(mixture.get_rate(task)) for task in mixture.tasks}
+    except (AssertionError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"The rates of {name} cannot be worked out ({error}); give them as numbers."
+        ) from None
+    for task, rate in rates.items():
+        require_number(f"The rate of {task} in {name}", rate)
+    return {task: rate for task, rate in rates.items() if rate}
+
+
+def objective_of(name: str) -> dict[str, Any] | None:
+    return next(
+        (step.choice for step in _find_task(name).preprocessors if isinstance(step, ObjectiveStep)), None
+    )
+
+
+def has_summaries(name: str) -> bool:
+    return _has_summaries(_find_task(name))
+
+
+def source_files(
+    name: str, vocabulary: Vocabulary, contents: Contents, most: int | None
+) -> tuple[list[SourceFile], Any]:
+    """The first `most` files of each split; and the task's identity, if it is one of ours."""
+    task = _find_task(name)
+    if contents.summaries and not _has_summaries(task):
+        raise UserError(
+            f"The task {name} is plain text, with no summaries; train on it with `t5x-ru pretrain`."
         )
-        raise UserError(f"There is no task {name!r}; {remedy}")
+    if _cached_steps(task)[1] and (contents.sentences or not contents.summaries):
+        raise UserError(
+            f"The task {name} has steps after tokenize, which pretraining cannot keep; move them before it."
+        )
+    files = [
+        SourceFile(
+            ours, number, functools.partial(_documents, task, theirs, shard, vocabulary, contents.prefix)
+        )
+        for ours, theirs in _splits(task).items()
+        if ours != TEST or contents.summaries
+        for number, shard in enumerate(_shards(task, theirs)[:most])
+    ]
+    return files, IDENTITIES[name]() if name in IDENTITIES else None
+
+
+def texts(name: str, split: str | None, most: int | None) -> Iterator[tuple[str, str]]:
+    task = _find_task(name)
+    theirs = _splits(task)[choose_split(split, _splits(task), name)]
+    return (one[:2] for shard in _shards(task, theirs)[:most] for one in _documents(task, theirs, shard))
+
+
+def local_documents(paths: Sequence[Path], layout: Layout, summaries: bool) -> Iterator[Document]:
+    return _documents(local_task(paths, layout, summaries), "train", None)
+
+
+def _find_task(name: str) -> seqio.Task:
+    if name in seqio.MixtureRegistry.names():
+        raise UserError(f"{name} is a Mixture, and this command takes one Task; name one of its tasks.")
+    if name not in task_names():
+        raise UserError(
+            f"There is no task {name!r}; {suggest(name, task_names())} --module-import registers yours."
+        )
     task = seqio.TaskRegistry.get(name)
-    if set(task.output_features) != set(_FEATURES):
+    if not {"targets"} <= set(task.output_features) <= set(_FEATURES):
         raise UserError(
             f"The task {name} has the features {list(task.output_features)}; it needs {_FEATURES}."
         )
     return task
 
 
-def splits_of(task: seqio.Task) -> dict[str, str]:
+def _has_summaries(task: seqio.Task) -> bool:
+    return "inputs" in task.output_features and not any(
+        isinstance(step, ObjectiveStep) for step in task.preprocessors
+    )
+
+
+def _splits(task: seqio.Task) -> dict[str, str]:
     """Our name for each split, with the task's own."""
     own = list(task.splits)
     return {(name if SPLIT_NAMES.get(name) in own else SPLIT_NAMES.get(name, name)): name for name in own}
 
 
-def documents(
-    task: seqio.Task, split: str, vocabulary: Vocabulary | None = None, prefix: str = ""
+def _shards(task: seqio.Task, split: str) -> list[seqio.ShardInfo | None]:
+    """A cache placeholder is a task's word that the steps before it can run on each file alone."""
+    count = len(task.source.list_shards(split)) if task.supports_caching else 1
+    return [seqio.ShardInfo(index, count) for index in range(count)] if count > 1 else [None]
+
+
+def _documents(
+    task: seqio.Task,
+    split: str,
+    shard: seqio.ShardInfo | None,
+    vocabulary: Vocabulary | None = None,
+    prefix: str = "",
 ) -> Iterator[Document]:
-    """A split in the source's order. Without a `vocabulary`, only the texts mean anything."""
-    adapters = [
-        SeqioVocabulary(vocabulary, start) if vocabulary else seqio.ByteVocabulary() for start in (prefix, "")
-    ]
+    """In the source's order. Tokenizing is left to the cache's faster builder, unless steps follow it."""
+    names = _FEATURES if _has_summaries(task) else _FEATURES[1:]
+    before, after = _cached_steps(task)
     features = {
-        name: dataclasses.replace(task.output_features[name], vocabulary=adapter, add_eos=False)
-        for name, adapter in zip(_FEATURES, adapters, strict=True)
+        name: dataclasses.replace(
+            task.output_features[name],
+            vocabulary=SeqioVocabulary(vocabulary, prefix * (name == "inputs"))
+            if vocabulary
+            else seqio.ByteVocabulary(),
+            add_eos=False,
+        )
+        for name in names
     }
-    steps = _cached_steps(task)
-    dataset = task.source.get_dataset(splits_of(task)[split], shuffle=False)
+    dataset = task.source.get_dataset(split, shuffle=False, shard_info=shard)
     with seqio.map_seed_manager(0):
-        for step in steps:
+        for step in before + after:
             dataset = seqio.utils.add_kwargs_to_transform(step, output_features=features)(dataset)
-    texts = [f"{name}_pretokenized" for name in _FEATURES]
-    ours = vocabulary is None or all(adapter.was_used for adapter in adapters)
-    if not ours or not {*_FEATURES, *texts} <= dataset.element_spec.keys():
+    keys = [f"{name}_pretokenized" if after else name for name in names]
+    specs = dataset.element_spec
+    if not all(key in specs and specs[key].dtype == tf.string for key in keys) or not specs.keys() >= set(
+        names
+    ):
         raise UserError(
-            f"The task {task.name} must turn the texts 'inputs' and 'targets' into tokens with "
+            f"The task {task.name} must turn the texts {' and '.join(map(repr, names))} into tokens with "
             "seqio.preprocessors.tokenize, and keep what that adds; mend its preprocessors."
         )
     place = f"The task {task.name}, split {split}"
     try:
-        for row in dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator():
-            text, summary = (clean_text(row[name].decode(), place) for name in texts)
-            yield Document(text, summary, *(np.asarray(row[name]) for name in _FEATURES))
+        for row in dataset.prefetch(256).as_numpy_iterator():
+            text, summary, *_ = [*(clean_text(row[key].decode(), place) for key in keys), ""]
+            yield Document(text, summary, (row["inputs"], row["targets"]) if after and summary else None)
     except (tf.errors.OpError, UnicodeDecodeError) as error:
-        raise UserError(f"{place} cannot be read: {' '.join(str(error).split())[:400]}") from None
+        ours = re.search(r"UserError: (.*)", str(error))  # raised inside the pipeline, and wrapped by it
+        raise UserError(
+            ours[1] if ours else f"{place} cannot be read: {' '.join(str(error).split())[:400]}"
+        ) from None
 
 
-def _cached_steps(task: seqio.Task) -> list[Callable]:
-    steps, cached = [], True
+def _cached_steps(task: seqio.Task) -> tuple[list[Callable], list[Callable]]:
+    """Those before tokenizing; and, if any follow it, that step with them."""
+    steps: list[Callable] = []
+    cached, first = True, None
     for step in task.preprocessors:
         function = getattr(step, "func", step)
         name = getattr(function, "__name__", type(function).__name__)
-        if isinstance(step, seqio.CacheDatasetPlaceholder):
+        if isinstance(step, seqio.CacheDatasetPlaceholder | ObjectiveStep):
             cached = False
         elif function in _ENDINGS:
             continue
@@ -103,5 +196,8 @@ def _cached_steps(task: seqio.Task) -> list[Callable]:
                 "serves every length; remove the step or that argument."
             )
         else:
+            first = len(steps) if first is None and function in _TOKENIZERS else first
             steps.append(step)
-    return steps
+    if first is None:
+        return steps, []
+    return steps[:first], steps[first:] if len(steps) > first + 1 else []

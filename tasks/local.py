@@ -1,41 +1,27 @@
 """A user's own files as a seqio Task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import seqio
-import tensorflow as tf
 
-from t5x_ru.evaluation.metrics import rouge
-from t5x_ru.tasks.vocabulary import SeqioVocabulary
-from t5x_ru.text.reading import Layout, read_pairs
-from t5x_ru.text.vocabulary import Vocabulary
-
-_TEXT = tf.TensorSpec([], tf.string)
+from t5x_ru.tasks.registry import make_task
+from t5x_ru.tasks.sources import FileSource
+from t5x_ru.text.reading import Layout, read_examples
 
 
-def local_task(
-    files: Mapping[str, Sequence[Path]], layout: Layout, vocabulary: Vocabulary, name: str = "local_files"
-) -> seqio.Task:
-    """A summarization task over the files of each split. It is not registered."""
+class _LocalFiles(FileSource):
+    def __init__(self, paths: Sequence[Path], layout: Layout, summaries: bool) -> None:
+        super().__init__(["train"], ["inputs", "targets"] if summaries else ["targets"])
+        self._paths, self._layout, self._summaries = paths, layout, summaries
 
-    def dataset(split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
-        def rows() -> Iterator[dict[str, str]]:
-            return (
-                {"inputs": text, "targets": summary} for text, summary in read_pairs(files[split], layout)
-            )
+    def list_shards(self, split: str) -> Sequence[str]:
+        return [str(path) for path in self._paths]
 
-        return tf.data.Dataset.from_generator(rows, output_signature={"inputs": _TEXT, "targets": _TEXT})
+    def rows(self, shard: str) -> Iterator[Sequence[str]]:
+        return read_examples(Path(shard), self._layout, self._summaries)
 
-    feature = seqio.Feature(SeqioVocabulary(vocabulary))
-    return seqio.Task(
-        name,
-        source=seqio.FunctionDataSource(dataset, splits=list(files)),
-        output_features={"inputs": feature, "targets": feature},
-        preprocessors=[
-            seqio.preprocessors.tokenize,
-            seqio.CacheDatasetPlaceholder(),
-            seqio.preprocessors.append_eos_after_trim,
-        ],
-        metric_fns=[rouge],
-    )
+
+def local_task(paths: Sequence[Path], layout: Layout, summaries: bool) -> seqio.Task:
+    """Its one split is called train. It is not registered."""
+    return make_task("local_files", _LocalFiles(paths, layout, summaries), summaries)

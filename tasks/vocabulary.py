@@ -4,7 +4,7 @@ seqio's own SentencePiece kernel breaks ties differently from the tokenizer that
 exported model use, so this adapter calls that very tokenizer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import seqio
@@ -15,38 +15,40 @@ from t5x_ru.text.vocabulary import Vocabulary
 
 
 class SeqioVocabulary(seqio.Vocabulary):
-    """Encodes each text with `prefix` before it."""
+    """Encodes each text with `prefix` before it. A function may supply the vocabulary when needed."""
 
-    def __init__(self, vocabulary: Vocabulary, prefix: str = "") -> None:
+    def __init__(self, vocabulary: Vocabulary | Callable[[], Vocabulary], prefix: str = "") -> None:
         super().__init__(extra_ids=0)
-        self._vocabulary, self._prefix = vocabulary, prefix
-        self.was_used = False
+        self._given, self._prefix = vocabulary, prefix
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._given() if callable(self._given) else self._given
 
     @property
     def eos_id(self) -> int:
-        return self._vocabulary.eos_id
+        return self.vocabulary.eos_id
 
     @property
     def pad_id(self) -> int:
-        return self._vocabulary.pad_id
+        return self.vocabulary.pad_id
 
     @property
     def unk_id(self) -> int | None:
-        return self._vocabulary.unk_id
+        return self.vocabulary.unk_id
 
     @property
     def _base_vocab_size(self) -> int:
-        return self._vocabulary.size
+        return self.vocabulary.size
 
     def _encode(self, s: str) -> list[int]:
         # Unlike `encode`, this lets go of the interpreter lock, so tf.data's threads use every core.
-        return next(self._vocabulary.encode_each([clean_text(s, "A text of the task")], self._prefix))
+        return next(self.vocabulary.encode_each([clean_text(s, "A text of the task")], self._prefix))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return self._vocabulary.decode(ids)
+        return self.vocabulary.decode(ids)
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
-        self.was_used = True
         ids = tf.numpy_function(
             lambda text: np.array(self._encode(text.decode()), np.int32), [s], tf.int32, False
         )

@@ -107,10 +107,15 @@ def vocabulary(vocabulary_file):
 
 
 @pytest.fixture(scope="session")
-def token_cache(briefs, vocabulary, private_cache, tmp_path_factory):
-    from t5x_ru.data.sources import Source
+def token_cache(briefs, vocabulary_file, private_cache, tmp_path_factory):
+    from t5x_ru.cli.main import main
 
-    return Source(str(briefs)).cache(vocabulary, "", tmp_path_factory.mktemp("tokens")).folder
+    out = tmp_path_factory.mktemp("tokens")
+    assert (
+        main(["data", "cache", "--data", str(briefs), "--vocab", str(vocabulary_file), "--out", str(out)])
+        == 0
+    )
+    return out
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Models and batches small enough to compile in a moment."""
 
+import itertools
 import json
 
 import numpy as np
@@ -32,3 +33,12 @@ def read_lines(path):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def cached_tokens(split):
+    """Each document's tokens and its summary's."""
+    return [
+        [block.shard.read(array, start[n], stop[n]).tolist() for n, array in enumerate(["inputs", "targets"])]
+        for block in split.blocks
+        for start, stop in itertools.pairwise(block.ends())
+    ]

@@ -50,7 +50,13 @@ def add_modules(parser: argparse.ArgumentParser) -> None:
 def add_source(parser: argparse.ArgumentParser, required: bool = True) -> None:
     choice = parser.add_mutually_exclusive_group(required=required)
     choice.add_argument("--data", metavar="PATH", help=f"{DATA_HELP}; or a token cache")
-    choice.add_argument("--task", metavar="NAME", help="a seqio task")
+    choice.add_argument("--task", metavar="NAME", help="a seqio task or mixture; `t5x-ru list` names ours")
+    parser.add_argument(
+        "--task-dir", metavar="DIR", help="a local copy of Gazeta or C4 (default: from the hub)"
+    )
+    parser.add_argument(
+        "--max-shards", type=positive, metavar="N", help="take only the first N files of each split"
+    )
     add_modules(parser)
     add_layout(parser)
 
@@ -68,4 +74,11 @@ def layout_of(options: argparse.Namespace) -> "Layout":
 def source_of(options: argparse.Namespace) -> "Source":
     from t5x_ru.data.sources import Source
 
-    return Source(options.data, options.task, options.module_import or (), layout_of(options))
+    return Source(
+        options.data,
+        options.task,
+        options.module_import or (),
+        layout_of(options),
+        options.task_dir,
+        options.max_shards,
+    )

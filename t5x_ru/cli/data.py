@@ -1,12 +1,14 @@
 """`t5x-ru data`"""
 
 import argparse
+import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from t5x_ru.cli import arguments
 from t5x_ru.cli.arguments import Commands, add_command, positive
+from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,18 @@ def register(commands: Commands) -> None:
     tokens.add_argument("--init", "--model", metavar="MODEL", help="a model whose vocabulary to use")
     arguments.add_revision(parser)
     parser.add_argument("--prefix", metavar="TEXT", help="put before every document (default: the model's)")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument(
+        "--out", required=True, type=Path, metavar="DIR", help="the same command resumes a build there"
+    )
+    parser.add_argument(
+        "--text-only", action="store_true", help="for pretraining: every text, and no summaries"
+    )
+    parser.add_argument(
+        "--no-sentences", action="store_true", help="faster, and enough for fine-tuning and span corruption"
+    )
+    parser.add_argument(
+        "--shard", type=_share, default=(0, 1), metavar="I/N", help="build only part I of N, counted from 0"
+    )
 
     parser = add_command(actions, "split", "set validation and test rows aside", split)
     parser.add_argument("--data", required=True, metavar="PATH", help=arguments.DATA_HELP)
@@ -44,6 +57,8 @@ def register(commands: Commands) -> None:
 
 
 def cache(options: argparse.Namespace) -> None:
+    from t5x_ru.data.building import build
+    from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
     from t5x_ru.text.vocabulary import Vocabulary
 
     if options.init is None:
@@ -54,10 +69,36 @@ def cache(options: argparse.Namespace) -> None:
         saved = open_model(options.init, options.revision)
         vocabulary, prefix = saved.vocabulary, saved.prefix
     prefix = prefix if options.prefix is None else options.prefix
-    built = arguments.source_of(options).cache(vocabulary, prefix, options.out.expanduser())
-    _report({name: len(examples) for name, examples in built.splits.items()}, "examples", options.out)
-    if blank := sum(examples.blank for examples in built.splits.values()):
-        log.warning("%d rows have no text or no summary, and are left out.", blank)
+    source, out = arguments.source_of(options), options.out.expanduser()
+    summaries = not options.text_only and (options.target_field is not None or source.has_summaries())
+    prefix = prefix if summaries else ""
+    sentences = not (options.no_sentences or prefix or (options.task and summaries))
+    recipe = source.recipe(vocabulary, Contents(prefix=prefix, summaries=summaries, sentences=sentences))
+    if recipe.identity is None and (out / MANIFEST_FILE).is_file():
+        raise UserError(
+            f"{out} is a finished cache, and the task may have changed since; choose a new folder."
+        )
+    if missing := build(
+        out, dataclasses.replace(recipe, identity=recipe.identity or options.task), *options.shard
+    ):
+        log.info("This part is built. The cache is whole once the others add the last %d files.", missing)
+        return
+    splits = TokenCache(out).splits
+    _report(
+        {name: len(split) for name, split in splits.items()},
+        "examples" if summaries else "documents without summaries",
+        out,
+    )
+    if blank := sum(split.total("blank") for split in splits.values()):
+        hint = " --text-only keeps all the texts, for pretraining." * summaries
+        log.warning("%d rows have no text%s, and are left out.%s", blank, " or no summary" * summaries, hint)
+
+
+def _share(text: str) -> tuple[int, int]:
+    part, _, parts = text.partition("/")
+    if not (part.isdecimal() and parts.isdecimal() and int(part) < int(parts)):
+        raise argparse.ArgumentTypeError(f"needs I/N with I from 0 to N - 1, as in 0/8, not {text!r}")
+    return int(part), int(parts)
 
 
 def split(options: argparse.Namespace) -> None:

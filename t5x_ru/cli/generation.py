@@ -36,10 +36,14 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--batch-size", type=positive, metavar="N", help="documents decoded together")
     group.add_argument("--seed", type=int, metavar="N", help="for sampling")
-    group = parser.add_argument_group("decoding", "As in transformers. The defaults are the model's own.")
+    group = parser.add_argument_group(
+        "decoding", "As in transformers. The defaults are the model's own; null switches one off."
+    )
     for field in dataclasses.fields(DecodingOptions):
         flag = "--" + field.name.replace("_", "-")
-        group.add_argument(flag, type=_value, metavar="X", help=field.metadata["help"])
+        group.add_argument(
+            flag, type=_value, default=argparse.SUPPRESS, metavar="X", help=field.metadata["help"]
+        )
 
 
 def complete_switches(arguments: Sequence[str]) -> list[str]:
@@ -68,8 +72,13 @@ def generator(
             log.warning(
                 "The model was trained on the field %r, and this reads %r; see --%s.", trained, usual, flag
             )
-    decoding = given(options, *OPTION_NAMES)
-    steps = model.options(**decoding).steps
+    decoding = {name: value for name, value in vars(options).items() if name in OPTION_NAMES}
+    resolved = model.options(**decoding)
+    steps = resolved.steps
+    if not resolved.do_sample and decoding.keys() & {"temperature", "top_k", "top_p"}:
+        log.warning("--temperature, --top-k and --top-p have no effect without --do-sample.")
+    if resolved.min_steps > steps:
+        log.warning("The least length is above the limit of %d tokens (--max-new-tokens), which wins.", steps)
     truncations: list[TruncationWarning] = []
     unfinished = 0
 

@@ -19,14 +19,11 @@ def run(options: argparse.Namespace) -> None:
         require_choice("--show", options.show, configs)
         print((CONFIG_FOLDER / options.show).read_text(encoding="utf-8"), end="")
         return
-    tasks = []
-    if options.module_import:
-        from t5x_ru.data.sources import load_tasks
+    from t5x_ru.data.sources import load_tasks
 
-        tasks = load_tasks(options.module_import).task_names()
     print("Gin files, for --gin_file:")
     for name, purpose in configs.items():
-        print(f"  {name:25} {purpose}")
+        print(f"  {name:35} {purpose}")
     print("Tasks, for --task:")
-    for name in tasks or ["(none; --module-import MODULE registers yours)"]:
+    for name in load_tasks(options.module_import or ()).task_names():
         print(f"  {name}")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from t5x_ru.cli import data, evaluate, export, finetune, listing, summarize, vocab
+from t5x_ru.cli import data, evaluate, export, listing, summarize, training, vocab
 from t5x_ru.cli.generation import complete_switches
 from t5x_ru.environment import keep_tensorflow_offline
 from t5x_ru.errors import UserError, suggest
@@ -64,9 +64,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="t5x-ru", description="Train and run abstractive summarizers, Russian first.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in finetune, summarize, evaluate, export, vocab, data, listing:
+    for module in training, summarize, evaluate, export, vocab, data, listing:
         module.register(commands)
-    arguments, bindings = finetune.split_bindings(complete_switches(arguments))
+    arguments, bindings = training.split_bindings(complete_switches(arguments))
     options, unknown = parser.parse_known_args(arguments)
     if bindings and "gin_file" not in options:
         unknown.append(f"--gin.{next(iter(bindings))}")

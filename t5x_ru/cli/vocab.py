@@ -5,14 +5,13 @@ import logging
 from pathlib import Path
 
 from t5x_ru.cli.arguments import (
-    DATA_HELP,
     MODEL_HELP,
     Commands,
     add_command,
-    add_layout,
     add_revision,
-    layout_of,
+    add_source,
     positive,
+    source_of,
 )
 from t5x_ru.errors import UserError
 
@@ -24,29 +23,25 @@ def register(commands: Commands) -> None:
         metavar="ACTION", required=True
     )
     parser = add_command(actions, "train", "train a SentencePiece vocabulary on the training split", train)
-    parser.add_argument("--data", required=True, metavar="PATH", help=f"{DATA_HELP}; or a text file")
+    add_source(parser)
     parser.add_argument(
         "--size", type=positive, default=32_000, metavar="N", help="ids in all (default: 32000)"
     )
     parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
-    add_layout(parser)
 
     parser = add_command(actions, "trim", "cut a multilingual model to the pieces that a corpus uses", trim)
     parser.add_argument("--model", required=True, metavar="MODEL", help=MODEL_HELP)
     add_revision(parser)
-    parser.add_argument("--data", required=True, metavar="PATH", help=f"{DATA_HELP}; or a text file")
+    add_source(parser)
     parser.add_argument(
         "--size", type=positive, default=30_000, metavar="N", help="most ids (default: 30000)"
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new Hugging Face folder")
-    add_layout(parser)
 
 
 def train(options: argparse.Namespace) -> None:
     from t5x_ru.storage import write_file
-    from t5x_ru.text.reading import read_texts
-    from t5x_ru.text.splits import training_files
     from t5x_ru.text.vocabulary import Vocabulary
     from t5x_ru.text.vocabulary_training import train_vocabulary
 
@@ -55,9 +50,7 @@ def train(options: argparse.Namespace) -> None:
         raise UserError(f"{out} is a folder; give a file name for --out, such as vocab.model.")
     if out.exists() and not options.overwrite:
         raise UserError(f"{out} already exists; choose a new file, or replace it with --overwrite.")
-    write_file(
-        out, train_vocabulary(read_texts(training_files(options.data), layout_of(options)), options.size)
-    )
+    write_file(out, train_vocabulary(source_of(options).training_texts(), options.size))
     log.info("Wrote a vocabulary of %d ids to %s.", Vocabulary.load(out).size, out)
 
 
@@ -67,14 +60,12 @@ def trim(options: argparse.Namespace) -> None:
     from t5x_ru.models.parameters import count_parameters
     from t5x_ru.opening import open_model
     from t5x_ru.storage import is_vacant
-    from t5x_ru.text.reading import read_texts
-    from t5x_ru.text.splits import training_files
 
-    out, files = options.out.expanduser(), training_files(options.data)
+    out, texts = options.out.expanduser(), source_of(options).training_texts()
     if not is_vacant(out):
         raise UserError(f"{out} already exists; choose a new folder for the trimmed model.")
     whole = open_model(options.model, options.revision)
-    trimmed = trimming.trim(whole, read_texts(files, layout_of(options)), options.size)
+    trimmed = trimming.trim(whole, texts, options.size)
     export(trimmed, out)
     before, after = (count_parameters(model.config) for model in (whole, trimmed))
     print(f"Pieces: {whole.vocabulary.size:,} -> {trimmed.vocabulary.size:,}")

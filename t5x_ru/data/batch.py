@@ -8,7 +8,8 @@ from jaxtyping import Int
 
 from t5x_ru.text.framing import Tokens
 
-Example = tuple[Tokens, Tokens]
+# Inputs and targets; and with a masked LM, places in the inputs with the token to predict at each.
+Example = tuple[Tokens, ...]
 
 
 class Lengths(NamedTuple):
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     input_segments: Int[Any, "batch input"]
     targets: Int[Any, "batch target"]
     target_segments: Int[Any, "batch target"]
+    masked: Int[Any, "batch masks 2"] | None = None  # a place in the row and its token, or -1 for no token
 
 
 def fill_rows(
@@ -41,8 +43,19 @@ def fill_rows(
     return tokens, segments
 
 
-def make_batch(rows: Sequence[Sequence[Example]], lengths: Lengths) -> Batch:
+def make_batch(rows: Sequence[Sequence[Example]], lengths: Lengths, masks: int = 0) -> Batch:
     return Batch(
-        *fill_rows([[inputs for inputs, _ in row] for row in rows], lengths.inputs),
-        *fill_rows([[targets for _, targets in row] for row in rows], lengths.targets),
+        *fill_rows([[example[0] for example in row] for row in rows], lengths.inputs),
+        *fill_rows([[example[1] for example in row] for row in rows], lengths.targets),
+        np.stack([_masked(row, masks) for row in rows]) if masks else None,
     )
+
+
+def _masked(row: Sequence[Example], masks: int) -> Int[np.ndarray, "masks 2"]:
+    table, count, start = np.tile(np.array([0, -1], np.int32), (masks, 1)), 0, 0
+    for inputs, _, *masked in row:
+        for places in masked:
+            table[count : count + len(places)] = np.add(places, [start, 0])
+            count += len(places)
+        start += len(inputs)
+    return table

@@ -1,140 +1,139 @@
-"""The token cache: a folder of tokenized examples with random access. It needs only NumPy to read.
+"""The token cache: a folder of tokenized documents, read by range. It needs only NumPy.
 
-Each shard of a split is one array of tokens, in which every example's inputs are followed by its
-targets, and one array of their lengths. Examples are stored whole and without special tokens, so one
-cache serves every sequence length. Splits other than train keep their text too, for scoring.
+Documents are stored whole and without special tokens, so one cache serves every row length. A shard
+is a few flat, little-endian arrays, a file each:
+
+    inputs, targets   the tokens of the documents, and of their summaries if the cache has those
+    documents         a row of zeros, then where each document ends in inputs, targets and sentences
+    sentences         a row of zeros, then where each sentence ends in inputs and stems
+    stems             a number for each word's stem, which holds within its document
+
+Held-out splits with summaries keep their text too, for scoring.
 """
 
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Int
 
-from t5x_ru.data.batch import Example
 from t5x_ru.errors import UserError
-from t5x_ru.storage import read_versioned, write_json
-from t5x_ru.text.framing import Tokens
-from t5x_ru.text.splits import TRAIN
+from t5x_ru.storage import read_versioned
 from t5x_ru.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "token_cache.json"
-_SHARD_TOKENS = 1 << 26
+MANIFEST_FILE, RECIPE_FILE = "token_cache.json", "recipe.json"
+BLOCK_DOCUMENTS = 1024  # changing it would change the batches of runs that resume
+COLUMNS = {"documents": 3, "sentences": 2}
 
 
-class Document(NamedTuple):
-    text: str
-    summary: str
-    inputs: Tokens
-    targets: Tokens
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contents:
+    prefix: str = ""
+    summaries: bool = True
+    sentences: bool = False
+
+
+class Shard(Protocol):
+    def read(self, array: str, start: int, stop: int) -> Int[np.ndarray, "rows *columns"]: ...
+
+
+def stored_type(array: str, vocab_size: int) -> np.dtype:
+    narrow = array == "stems" or (array not in COLUMNS and vocab_size <= 1 << 16)
+    return np.dtype("<u2" if narrow else "<u4")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredShard:
+    stem: Path  # of its files
+    vocab_size: int
+
+    def read(self, array: str, start: int, stop: int) -> Int[np.ndarray, "rows *columns"]:
+        dtype, width = stored_type(array, self.vocab_size), COLUMNS.get(array, 1)
+        with open(f"{self.stem}.{array}", "rb", buffering=0) as file:  # noqa: PTH123 (read for every example)
+            file.seek(start * width * dtype.itemsize)
+            values = np.frombuffer(file.read((stop - start) * width * dtype.itemsize), dtype).astype(np.int64)
+        return values.reshape(-1, width) if width > 1 else values
+
+
+class Block(NamedTuple):
+    """Neighbouring documents of one shard."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+    def ends(self) -> Int[np.ndarray, "documents+1 3"]:
+        return self.shard.read("documents", self.start, self.stop + 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class CachedSplit:
     folder: Path
-    shards: list[dict[str, Any]]  # each with its name and its number of examples
-    digest: str  # of the tokens, however the source files were saved
-    blank: int  # rows left out for an empty text or summary
+    vocab_size: int
+    with_summaries: bool
+    shards: list[dict[str, Any]]  # each with its name, its counts and the digest of its tokens
 
     def __len__(self) -> int:
-        return sum(shard["examples"] for shard in self.shards)
+        return self.total("documents")
 
-    def __getitem__(self, index: int) -> Example:
-        number = int(np.searchsorted(self._first_examples, index, side="right")) - 1
-        tokens, bounds = self._arrays[number]
-        start, middle, stop = bounds[2 * (index - self._first_examples[number]) :][:3]
-        return tokens[start:middle], tokens[middle:stop]
+    def total(self, count: str) -> int:
+        """Of "documents", their "tokens", or rows left out as "blank"."""
+        return sum(shard[count] for shard in self.shards)
+
+    @property
+    def digest(self) -> str:
+        """Of the tokens, however the source files were saved."""
+        return hashlib.sha256("".join(shard["digest"] for shard in self.shards).encode()).hexdigest()
 
     @functools.cached_property
-    def lengths(self) -> Int[np.ndarray, "examples 2"]:
-        """Of inputs and targets, without special tokens."""
-        return np.concatenate([np.diff(bounds).reshape(-1, 2) for _, bounds in self._arrays])
+    def blocks(self) -> list[Block]:
+        blocks = []
+        for entry in self.shards:
+            shard, count = StoredShard(self.folder / entry["name"], self.vocab_size), entry["documents"]
+            # Of equal size, so that the last is not too short to fill a row.
+            bounds = np.linspace(0, count, -(-count // BLOCK_DOCUMENTS) + 1).round().astype(int).tolist()
+            blocks += [Block(shard, *pair) for pair in itertools.pairwise(bounds)]
+        return blocks
+
+    def lengths(self) -> Int[np.ndarray, "documents 2"]:
+        """Of each document and its summary."""
+        return np.concatenate([np.diff(block.ends()[:, :2], axis=0) for block in self.blocks])
 
     def texts(self) -> Iterator[tuple[str, str]]:
         for shard in self.shards:
-            with (self.folder / f"{shard['name']}.texts.jsonl").open(encoding="utf-8") as file:
+            with (self.folder / f"{shard['name']}.texts").open(encoding="utf-8", newline="\n") as file:
                 yield from (tuple(json.loads(line)) for line in file)
-
-    @functools.cached_property
-    def _first_examples(self) -> Int[np.ndarray, "shards"]:
-        return np.cumsum([0] + [shard["examples"] for shard in self.shards[:-1]])
-
-    @functools.cached_property
-    def _arrays(self) -> list[tuple[Int[np.ndarray, "tokens"], Int[np.ndarray, "bounds"]]]:
-        return [
-            (
-                np.load(self.folder / f"{shard['name']}.tokens.npy", mmap_mode="r"),
-                np.cumsum(np.append(0, np.load(self.folder / f"{shard['name']}.lengths.npy"))),
-            )
-            for shard in self.shards
-        ]
 
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
+        if not (folder / MANIFEST_FILE).is_file():
+            raise UserError(f"The cache {folder} is not finished; run its `t5x-ru data cache` command again.")
         manifest = read_versioned(folder / MANIFEST_FILE, FORMAT_VERSION)
-        for name, size in manifest["files"].items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise UserError(f"{folder / name} is missing or cut off; copy or build {folder} anew.")
         self.folder = folder
-        self.prefix: str = manifest["prefix"]
-        self.splits = {name: CachedSplit(folder, **split) for name, split in manifest["splits"].items()}
+        self.contents = Contents(**manifest["contents"])
+        self.objective: dict[str, Any] | None = manifest["objective"]  # of the task that it was built from
+        self.splits = {
+            name: CachedSplit(folder, manifest["vocab_size"], self.contents.summaries, shards)
+            for name, shards in manifest["splits"].items()
+        }
+        for shard in (shard for split in self.splits.values() for shard in split.shards):
+            for array, size in shard["bytes"].items():
+                if not (path := folder / f"{shard['name']}.{array}").is_file() or path.stat().st_size != size:
+                    raise UserError(f"{path} is missing or cut off; copy or build {folder} anew.")
 
     @staticmethod
     def is_at(path: Path) -> bool:
-        return (path / MANIFEST_FILE).is_file()
+        """Finished or not."""
+        return (path / MANIFEST_FILE).is_file() or (path / RECIPE_FILE).is_file()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.folder / "vocabulary")
-
-
-def write_cache(
-    folder: Path, splits: Mapping[str, Iterable[Document]], vocabulary: Vocabulary, prefix: str
-) -> None:
-    dtype = np.dtype("<u2" if vocabulary.size <= 1 << 16 else "<u4")
-    entries = {name: _write_split(folder, name, documents, dtype) for name, documents in splits.items()}
-    vocabulary.save(folder / "vocabulary")
-    files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
-    manifest = {"prefix": prefix, "vocabulary": vocabulary.fingerprint, "splits": entries, "files": files}
-    write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **manifest})
-
-
-def _write_split(folder: Path, split: str, documents: Iterable[Document], dtype: np.dtype) -> dict[str, Any]:
-    shards: list[dict[str, Any]] = []
-    sequences: list[np.ndarray] = []
-    texts: list[str] = []
-    digest, blank, size = hashlib.sha256(), 0, 0
-
-    def flush() -> None:
-        name = f"{split}-{len(shards):05}"
-        np.save(folder / f"{name}.tokens.npy", np.concatenate(sequences))
-        np.save(folder / f"{name}.lengths.npy", np.array([*map(len, sequences)], "<u4").reshape(-1, 2))
-        if texts:
-            (folder / f"{name}.texts.jsonl").write_text("".join(texts), encoding="utf-8")
-        shards.append({"name": name, "examples": len(sequences) // 2})
-        sequences.clear()
-        texts.clear()
-
-    for document in documents:
-        if not (document.text.strip() and document.summary.strip()):
-            blank += 1
-            continue
-        for tokens in document.inputs, document.targets:
-            sequences.append(np.asarray(tokens, dtype))
-            digest.update(len(tokens).to_bytes(4) + sequences[-1].tobytes())
-            size += len(tokens)
-        if split != TRAIN:
-            texts.append(json.dumps([document.text, document.summary], ensure_ascii=False) + "\n")
-        if size >= _SHARD_TOKENS:
-            flush()
-            size = 0
-    if sequences:
-        flush()
-    return {"shards": shards, "digest": digest.hexdigest(), "blank": blank}

@@ -7,13 +7,13 @@ import grain
 import jax
 
 from t5x_ru.data.batch import Batch
-from t5x_ru.data.stream import RowStream
+from t5x_ru.data.mixing import Mixture
 from t5x_ru.sharding import sharding_of
 
 
 @contextlib.contextmanager
 def prefetched_batches(
-    stream: RowStream, steps: range, rows: int, microbatches: int, mesh: jax.sharding.Mesh
+    stream: Mixture, steps: range, rows: int, microbatches: int, mesh: jax.sharding.Mesh
 ) -> Iterator[Iterator[Batch]]:
     """Yields the batches of `steps`, counted from 0. Their arrays are [microbatch, row, length]."""
     sharding = sharding_of(mesh, None, "batch")
@@ -21,7 +21,7 @@ def prefetched_batches(
     def load(step: int) -> Batch:
         batch = stream.batch(step * rows, rows)
         return jax.device_put(
-            Batch(*(part.reshape(microbatches, -1, part.shape[1]) for part in batch)), sharding
+            jax.tree.map(lambda part: part.reshape(microbatches, -1, *part.shape[1:]), batch), sharding
         )
 
     dataset = grain.MapDataset.range(steps.start, steps.stop).map(load)

@@ -1,38 +1,45 @@
 """Turns `--data` or `--task` into a token cache or into texts. TensorFlow is loaded only to run a task."""
 
+import collections
 import dataclasses
+import functools
 import hashlib
 import importlib
-import json
+import itertools
 import logging
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from t5x_ru.data.cache import FORMAT_VERSION, MANIFEST_FILE, Document, TokenCache, write_cache
+from t5x_ru.data.building import Recipe, SourceFile, build
+from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
+from t5x_ru.data.encoding import Document
 from t5x_ru.errors import UserError
-from t5x_ru.progress import progress_bar
-from t5x_ru.storage import cache_home, is_vacant, staged_folder
-from t5x_ru.text.reading import Layout, read_pairs
-from t5x_ru.text.splits import TEST, TRAIN, choose_split, find_splits
+from t5x_ru.storage import cache_home
+from t5x_ru.text.reading import Layout, is_table, read_examples, read_pairs, read_rows, read_texts
+from t5x_ru.text.splits import TEST, TRAIN, choose_split, find_splits, training_files
 from t5x_ru.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 _READING_VERSION = 1  # raise it when the same files would give other text, so that old caches are not found
+_MOST_FILES_UNASKED = 100  # of a task: beyond it lie hundreds of gigabytes
+_GROUP_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Files or a built cache (`data`), or a seqio task that importing `modules` registers."""
+    """Files or a built cache (`data`), or a seqio task: ours, or one that `modules` register."""
 
     data: str | None = None
     task: str | None = None
     modules: Sequence[str] = ()
     layout: Layout = dataclasses.field(default_factory=Layout)
+    task_dir: str | None = None  # a local copy of the task's data set
+    max_shards: int | None = None  # files to take of each split
 
     def __post_init__(self) -> None:
         if (self.data is None) == (self.task is None):
@@ -45,36 +52,85 @@ class Source:
         folder = Path(self.data).expanduser() if self.data else None
         return TokenCache(folder) if folder and TokenCache.is_at(folder) else None
 
-    def cache(self, vocabulary: Vocabulary, prefix: str, out: Path | None = None) -> TokenCache:
-        """The source's tokens, in `out` or among our own caches, which unchanged files reuse."""
-        if out is not None and not is_vacant(out):
-            raise UserError(f"{out} already exists; choose a new folder for the cache.")
-        cache = self.built_cache()
-        if cache is None:
-            cache = (
-                self._cache_task(vocabulary, prefix) if self.task else self._cache_files(vocabulary, prefix)
-            )
-        if cache.vocabulary.fingerprint != vocabulary.fingerprint:
-            raise UserError(
-                f"{self} was built with another vocabulary; build it anew with `t5x-ru data cache`."
-            )
-        if cache.prefix != prefix:
-            raise UserError(
-                f"{self} was built with the prefix {cache.prefix!r}, not {prefix!r}; build it anew."
-            )
-        if out is None:
+    def members(self) -> list[tuple["Source", float]]:
+        """The tasks of a seqio Mixture, with their rates. Any other source is its own only member."""
+        rates = self._bridge().mixture_rates(self.task) if self.task else None
+        return (
+            [(dataclasses.replace(self, task=name), rate) for name, rate in rates.items()]
+            if rates
+            else [(self, 1.0)]
+        )
+
+    def objective(self) -> dict[str, Any] | None:
+        """That which the task ends with, if any."""
+        if self.task:
+            return self._bridge().objective_of(self.task)
+        return cache.objective if (cache := self.built_cache()) else None
+
+    def has_summaries(self) -> bool:
+        if self.task:
+            return self._bridge().has_summaries(self.task)
+        if cache := self.built_cache():
+            return cache.contents.summaries
+        path = next(iter(find_splits(str(self)).values()))[0]
+        rows = read_rows([path], self.layout.encoding) if is_table(path, self.layout.encoding) else iter(())
+        return any(row.has(self.layout.target_field) for row in itertools.islice(rows, 1000))
+
+    def cache(self, vocabulary: Vocabulary, contents: Contents) -> TokenCache:
+        """The built cache that the source is, or one among our own, which unchanged files reuse."""
+        if self.task_dir and not self.task:
+            log.warning("--task-dir has no effect on %s, which is not a task.", self)
+        if cache := self.built_cache():
+            if self.max_shards:
+                log.warning("--max-shards has no effect on the built cache %s; all of it is used.", self)
+            self._require_fit(cache, vocabulary, contents)
             return cache
-        with staged_folder(out) as folder:
-            shutil.copytree(cache.folder, folder, dirs_exist_ok=True)
-        return TokenCache(out)
+        recipe, home = self.recipe(vocabulary, contents), cache_home() / "tokens"
+        if self.task and len(recipe.files) > _MOST_FILES_UNASKED and not self.max_shards:
+            raise UserError(
+                f"{self} has {len(recipe.files)} files, too many to tokenize while a run waits; take the "
+                "first few with --max-shards N, or build them all with "
+                f"`t5x-ru data cache --task {self}` and give that as --data."
+            )
+        if recipe.identity is None:
+            return _build_anew(recipe, home)
+        if not (home / recipe.key / MANIFEST_FILE).is_file():
+            build(home / recipe.key, recipe)
+        return TokenCache(home / recipe.key)
+
+    def recipe(self, vocabulary: Vocabulary, contents: Contents) -> Recipe:
+        if self.task:
+            files, identity = self._bridge().source_files(self.task, vocabulary, contents, self.max_shards)
+            return Recipe(files, identity, vocabulary, contents, self.objective())
+        if self.built_cache():
+            raise UserError(f"{self} is a token cache already; copy the folder if you need it elsewhere.")
+        splits = {split: paths[: self.max_shards] for split, paths in find_splits(str(self)).items()}
+        if TEST in splits and not (contents.summaries and self._is_sound(splits[TEST])):
+            del splits[TEST]
+
+        def documents(paths: list[Path]) -> Iterator[Document]:
+            return self._bridge().local_documents(paths, self.layout, contents.summaries)
+
+        def check(paths: list[Path]) -> None:
+            for path in paths:
+                collections.deque(read_examples(path, self.layout, contents.summaries), 0)
+
+        files = [
+            SourceFile(split, number, functools.partial(documents, group), functools.partial(check, group))
+            for split, paths in splits.items()
+            for number, group in enumerate(_gather_small(paths))
+        ]
+        digests = [_digest(path) for paths in splits.values() for path in paths]
+        return Recipe(
+            files, [_READING_VERSION, digests, dataclasses.astuple(self.layout)], vocabulary, contents
+        )
 
     def pairs(self, split: str | None) -> Iterator[tuple[str, str]]:
         """The documents and summaries of a split: by default test, else validation."""
+        if (self.task or self.built_cache()) and not self.has_summaries():
+            raise UserError(f"{self} has no summaries to score against; give data that has.")
         if self.task:
-            bridge = self.seqio_bridge()
-            task = bridge.find_task(self.task)
-            documents = bridge.documents(task, choose_split(split, bridge.splits_of(task), self.task))
-            return ((document.text, document.summary) for document in documents)
+            return self._bridge().texts(self.task, split, self.max_shards)
         if cache := self.built_cache():
             split = choose_split(split, cache.splits, str(self))
             if split == TRAIN:
@@ -83,49 +139,46 @@ class Source:
         files = find_splits(str(self), lone_split=split or TEST, by_name=split is not None)
         return read_pairs(files[choose_split(split, files, str(self))], self.layout)
 
-    def seqio_bridge(self) -> ModuleType:
-        return load_tasks(self.modules)
+    def training_texts(self) -> Iterable[str]:
+        """All the text of the train split, to learn a vocabulary from."""
+        if self.task:
+            pairs = self._bridge().texts(self.task, TRAIN, self.max_shards or 1)
+            return (text for pair in pairs for text in pair)
+        if self.built_cache():
+            raise UserError(
+                f"{self} is a token cache, which keeps no training text; give the files themselves."
+            )
+        return read_texts(training_files(str(self))[: self.max_shards], self.layout)
 
-    def _cache_files(self, vocabulary: Vocabulary, prefix: str) -> TokenCache:
-        files = find_splits(str(self))
-        contents = {split: [_digest(path) for path in paths] for split, paths in files.items()}
-        recipe = [
-            FORMAT_VERSION,
-            _READING_VERSION,
-            dataclasses.astuple(self.layout),
-            prefix,
-            vocabulary.fingerprint,
-        ]
-        key = hashlib.sha256(json.dumps([contents, recipe], sort_keys=True).encode()).hexdigest()
-        if TokenCache.is_at(folder := _home() / key[:24]):
-            return TokenCache(folder)
+    def _bridge(self) -> ModuleType:
+        bridge = load_tasks(self.modules)
+        bridge.configure(folder=self.task_dir)
+        return bridge
 
-        # Reading everything first finds a broken line at once, and outside TensorFlow's tracebacks.
-        counts = {}
-        for split, paths in files.items():
-            try:
-                counts[split] = sum(1 for _ in read_pairs(paths, self.layout))
-            except UserError as error:
-                if split != TEST:
-                    raise
-                log.warning("The test split is left out, as training does not need it. %s", error)
-        bridge = self.seqio_bridge()
-        task = bridge.local_task({split: files[split] for split in counts}, self.layout, vocabulary)
-        splits = {split: bridge.documents(task, split, vocabulary, prefix) for split in counts}
-        return _build(splits, counts, vocabulary, prefix, folder.name)
+    def _is_sound(self, test_files: Sequence[Path]) -> bool:
+        try:
+            return all(True for _ in read_pairs(test_files, self.layout))
+        except UserError as error:
+            # Said only if the training files are sound, since a wrong field name fails them all.
+            next(read_pairs(next(iter(find_splits(str(self)).values())), self.layout), None)
+            log.warning("The test split is left out, as training does not need it. %s", error)
+            return False
 
-    def _cache_task(self, vocabulary: Vocabulary, prefix: str) -> TokenCache:
-        """Runs the task each time: nothing short of that shows whether its code or its files have changed."""
-        bridge = self.seqio_bridge()
-        task = bridge.find_task(self.task)
-        splits = {
-            split: bridge.documents(task, split, vocabulary, prefix) for split in bridge.splits_of(task)
-        }
-        return _build(splits, {}, vocabulary, prefix)
+    def _require_fit(self, cache: TokenCache, vocabulary: Vocabulary, wanted: Contents) -> None:
+        held = cache.contents
+        for fits, problem in (
+            (cache.vocabulary.fingerprint == vocabulary.fingerprint, "with another vocabulary"),
+            (held.prefix == wanted.prefix, f"with the prefix {held.prefix!r}, not {wanted.prefix!r}"),
+            (held.summaries or not wanted.summaries, "without summaries"),
+            (held.sentences or not wanted.sentences, "without the sentences that this objective needs"),
+        ):
+            if not fits:
+                command = "t5x-ru data cache" + " --text-only" * (not wanted.summaries)
+                raise UserError(f"{self} was built {problem}; build it anew with `{command}`.")
 
 
 def load_tasks(modules: Sequence[str]) -> ModuleType:
-    """Imports seqio, then the user's modules of tasks. Returns `t5x_ru.tasks.bridge`."""
+    """Imports seqio and our tasks, then the user's modules of tasks. Returns `t5x_ru.tasks.bridge`."""
     try:
         bridge = importlib.import_module("t5x_ru.tasks.bridge")
     except ImportError as error:
@@ -145,37 +198,31 @@ def load_tasks(modules: Sequence[str]) -> ModuleType:
     return bridge
 
 
-def _build(
-    splits: Mapping[str, Iterable[Document]],
-    counts: Mapping[str, int],
-    vocabulary: Vocabulary,
-    prefix: str,
-    name: str | None = None,
-) -> TokenCache:
-    """Writes a cache among our own. Without a `name` it is named for its content."""
+def _gather_small(paths: Sequence[Path]) -> list[list[Path]]:
+    """Rows never reach across shards, so a file that is one article shares one with its neighbours."""
+    groups: list[list[Path]] = []
+    total = 0
+    for path in paths:
+        if not groups or total >= _GROUP_BYTES:
+            groups.append([])
+            total = 0
+        groups[-1].append(path)
+        total += path.stat().st_size
+    return groups
 
-    def counted(split: str) -> Iterator[Document]:
-        with progress_bar(f"Tokenizing {split}", counts.get(split)) as advance:
-            for document in splits[split]:
-                advance(1)
-                yield document
 
-    _home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".building", dir=_home()) as staging:
-        built = Path(staging, "cache")
-        built.mkdir()
-        write_cache(built, {split: counted(split) for split in splits}, vocabulary, prefix)
-        folder = _home() / (name or _digest(built / MANIFEST_FILE)[:24])
+def _build_anew(recipe: Recipe, home: Path) -> TokenCache:
+    """Runs a user's task each time, as nothing else shows whether it has changed."""
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".building", dir=home) as staging:
+        build(built := Path(staging, "cache"), recipe)
+        folder = home / (recipe.key[:8] + _digest(built / MANIFEST_FILE)[:24])
         try:
             built.rename(folder)
         except OSError:
             if not TokenCache.is_at(folder):  # else the same cache is there already, and may be in use
                 raise
     return TokenCache(folder)
-
-
-def _home() -> Path:
-    return cache_home() / "tokens"
 
 
 def _digest(path: Path) -> str:

@@ -72,7 +72,8 @@ class DecodingOptions:
         if self.top_p > 1:
             raise UserError(f"top_p is a probability, so at most 1, not {self.top_p}.")
         if self.num_return_sequences > self.num_beams and not (self.do_sample and self.num_beams == 1):
-            raise UserError(f"{self.num_return_sequences} candidates need as many beams; raise num_beams.")
+            remedy = "raise num_beams" + ", or set it to 1 to sample each on its own" * self.do_sample
+            raise UserError(f"{self.num_return_sequences} candidates need as many beams; {remedy}.")
         if self.steps > MAX_STEPS or self.width > MAX_BEAMS:
             raise UserError(f"The limits are {MAX_STEPS} new tokens and {MAX_BEAMS} beams; ask for fewer.")
 
@@ -112,7 +113,7 @@ def resolve_options(
 
     def token_ids(name: str, ids: Any) -> tuple[int, ...]:
         if not isinstance(ids, list | tuple) or not ids:
-            raise UserError(f"{name} needs a list of token ids where it has {ids!r}.")
+            raise UserError(f"{name} needs a list of token ids, like [5, 6], where it has {ids!r}.")
         if strays := [token for token in ids if type(token) is not int or not 0 <= token < vocab_size]:
             raise UserError(
                 f"{name} holds {strays[0]!r}; this model's token ids run from 0 to {vocab_size - 1}."

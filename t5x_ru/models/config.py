@@ -111,7 +111,7 @@ class Compute:
     """Choices of speed and precision. None of them shows in a checkpoint."""
 
     dtype: str = "float32"
-    unroll_layers: bool = False
+    unroll_layers: bool = False  # if they are few; a loop over them copies what the backward pass keeps
     encode_rows_singly: bool = False
 
     @classmethod
@@ -120,4 +120,4 @@ class Compute:
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         dtype = dtype or ("float32" if on_cpu else "bfloat16")
         require_choice("dtype", dtype, ["float32", "bfloat16"])
-        return cls(dtype, encode_rows_singly=on_cpu and mesh.size == 1)
+        return cls(dtype, unroll_layers=on_cpu, encode_rows_singly=on_cpu and mesh.size == 1)

@@ -14,6 +14,7 @@ class Style:
     final_dropout: bool
     init_std: float | None  # of every matrix; None for T5's, which goes by each one's fan-in
     starts_with_end: bool  # a new model's decoder starts from the end token, or from padding
+    fixed_padding: bool  # reading the padding token, as PEGASUS does to start, never trains its embedding
     fixed: dict[str, Any]  # fields of `Architecture` for which transformers has no other value
 
 
@@ -26,6 +27,7 @@ _T5 = Style(
     final_dropout=True,
     init_std=None,
     starts_with_end=False,
+    fixed_padding=False,
     fixed={"scale_embedding": False},
 )
 _BART = Style(
@@ -37,6 +39,7 @@ _BART = Style(
     final_dropout=False,
     init_std=0.02,
     starts_with_end=True,
+    fixed_padding=True,
     fixed={"gated": False, "tie_embeddings": True, "scale_output": False, "norm_epsilon": 1e-5},
 )
 

@@ -16,6 +16,8 @@ from t5x_ru.models.layers import FeedForward, Frozen, Norm, TokenTable
 from t5x_ru.models.positions import ABSOLUTE_POSITIONS, RelativeBias, positions_in
 from t5x_ru.sharding import constrain
 
+_MOST_UNROLLED = 4  # layers; compiling takes longer with each
+
 Hidden = Float[Array, "batch length embed"]
 Segments = Int[Array, "batch length"]
 # Runs an attention block on its input: over whole rows in training, over a cache in decoding.
@@ -91,7 +93,8 @@ class Stack(nnx.Module):
             return layer(x, read_self, read_memory, masks.fork(2)), None
 
         x = constrain(dropout.fork(1)(self.begin(embedded, positions_in(segments), compute)), "batch")
-        x, _ = jax.lax.scan(apply, x, (jnp.arange(self.depth), self.layers), unroll=compute.unroll_layers)
+        unroll = compute.unroll_layers and self.depth <= _MOST_UNROLLED
+        x, _ = jax.lax.scan(apply, x, (jnp.arange(self.depth), self.layers), unroll=unroll)
         return dropout.fork(2)(self.finish(x)) if self.final_dropout else self.finish(x)
 
     def begin(self, embedded: Hidden, positions: Int[Array, "*#places"], compute: Compute) -> Hidden:
@@ -126,13 +129,21 @@ class Transformer(nnx.Module):
         self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT
     ) -> Float[Array, "batch target vocab"]:
         """The float32 logits of each target token, given the inputs and the targets before it."""
+        return self.predict(batch, compute, dropout)[0]
+
+    def predict(
+        self, batch: Batch, compute: Compute, dropout: Dropout
+    ) -> tuple[Float[Array, "batch target vocab"], Float[Array, "batch masks vocab"] | None]:
+        """Those logits, and the encoder's own at the batch's masked places, if it has any."""
         memory = self.encode(batch.inputs, batch.input_segments, compute, dropout.fork(0))
         with jax.named_scope("decoder"):
             x = self.embed(self._previous_tokens(batch.targets, batch.target_segments))
             x = self.decoder(
                 x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments)
             )
-        return self.logits(x)
+        if batch.masked is None:
+            return self.logits(x), None
+        return self.logits(x), self.logits(jnp.take_along_axis(memory, batch.masked[..., :1], axis=1))
 
     @jax.named_scope("encoder")
     def encode(
@@ -146,6 +157,8 @@ class Transformer(nnx.Module):
 
     def embed(self, tokens: Int[Array, "batch length"]) -> Hidden:
         x = self.embedding.embed(tokens).astype(jnp.float32)
+        if self.config.style.fixed_padding:
+            x = jnp.where((tokens == self.config.pad_id)[..., None], jax.lax.stop_gradient(x), x)
         return x * math.sqrt(self.config.embed_dim) if self.config.scale_embedding else x
 
     @jax.named_scope("head")

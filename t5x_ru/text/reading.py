@@ -16,6 +16,7 @@ import charset_normalizer
 from t5x_ru.errors import UserError
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000  # "War and Peace" has about 3 million
+_TEXT_PIECE_CHARACTERS = 50_000
 TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".docx", ".pdf", ".zip")
 _ENCODINGS = ["utf_8", "utf_16", "cp1251", "koi8_r"]
@@ -108,13 +109,32 @@ def read_pairs(paths: Iterable[Path], layout: Layout) -> Iterator[tuple[str, str
         yield row.text(layout.source_field), row.text(layout.target_field)
 
 
+def read_examples(path: Path, layout: Layout, summaries: bool) -> Iterator[tuple[str, str]]:
+    """Streams what a token cache is built from. Without `summaries`, a text file serves too."""
+    if summaries:
+        yield from read_pairs([path], layout)
+    elif is_table(path, layout.encoding):
+        yield from ((row.text(layout.source_field), "") for row in read_rows([path], layout.encoding))
+    else:  # of any size: it is taken as documents of many whole lines
+        lines: list[str] = []
+        size = 0
+        for line in read_texts([path], layout):
+            lines.append(line)
+            if (size := size + len(line)) >= _TEXT_PIECE_CHARACTERS:
+                yield "".join(lines).strip(), ""
+                lines, size = [], 0
+        if "".join(lines).strip():
+            yield "".join(lines).strip(), ""
+
+
 def read_texts(paths: Iterable[Path], layout: Layout) -> Iterator[str]:
     """Streams all the text there is: documents, summaries where rows have them, and text files whole."""
     for path in paths:
         if not is_table(path, layout.encoding):
             with _open(path) as stream:
                 yield from (
-                    clean_text(line, place) for place, line in _lines(stream, str(path), layout.encoding)
+                    clean_text(line, place) or "\n"
+                    for place, line in _lines(stream, str(path), layout.encoding)
                 )
             continue
         for row in read_rows([path], layout.encoding):

@@ -1,5 +1,6 @@
 """Finds the files of each split behind a `--data` argument."""
 
+import functools
 import glob
 import logging
 import re
@@ -34,10 +35,7 @@ def find_splits(data: str, lone_split: str = TRAIN, by_name: bool = False) -> di
     if path.is_file():
         return {lone_split: [path]}
     if path.is_dir():
-        files = [file for file in sorted(path.iterdir()) if suffix_of(file) in TABLE_SUFFIXES]
-        files = [file for file in files if file.is_file() and not file.name.startswith(".")]
-        if not files:
-            raise UserError(f"{data} holds no JSON Lines files (.jsonl or .jsonl.gz); check the path.")
+        files = _files_in(path)
     else:
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
         files = [Path(match) for match in matches if Path(match).is_file()]
@@ -50,16 +48,25 @@ def find_splits(data: str, lone_split: str = TRAIN, by_name: bool = False) -> di
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         splits.setdefault(_split_in_name(file), []).append(file)
+    if 2 * len(splits.get(None, [])) > len(files) and len(splits) > 1 and suffix_of(files[0]) == ".txt":
+        split, (file, *_) = next(item for item in splits.items() if item[0])
+        raise UserError(
+            f"The name of {file} says the split {split}, and most files beside it say none; "
+            "rename it, or name them all by split."
+        )
     if list(splits) == [None] and by_name and len(files) > 1:
         raise UserError(f"No file name in {data} says a split; rename the files, or give one of them.")
     if len(splits) == 1 and (None in splits or not (by_name or path.is_dir())):
         splits = {lone_split: files}
+    notes = []
     for split, group in splits.items():
         if split and len(group) > 1:
             names = ", ".join(file.name for file in group[:5]) + ", …" * (len(group) > 5)
-            log.info("The %s split is %d files together: %s.", split, len(group), names)
+            notes.append(f"The {split} split is {len(group)} files together: {names}.")
     if None in splits:
-        log.warning("Left out, as their names say no split: %s.", ", ".join(map(str, splits[None])))
+        notes.append(f"Left out, as their names say no split: {', '.join(map(str, splits[None]))}.")
+    if notes:
+        _note("\n".join(notes))
     return {split: splits[split] for split in (TRAIN, VALIDATION, TEST, lone_split) if split in splits}
 
 
@@ -84,6 +91,32 @@ def require_training_split(available: Collection[str], data: str) -> None:
         raise UserError(
             f"{data} has no train split, only {', '.join(available)}; add one, or give a lone file."
         )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Its tables, or else its text files."""
+    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+    tables, texts = (
+        [entry for entry in entries if entry.is_file() and suffix_of(entry) in suffixes]
+        for suffixes in (TABLE_SUFFIXES, [".txt"])
+    )
+    deeper = f"a quoted glob like '{folder}/**/*.txt' reads subfolders"
+    if not tables and not texts:
+        raise UserError(f"{folder} holds no JSON Lines (.jsonl) or text (.txt) files; {deeper}.")
+    if tables and len(texts) > len(tables):
+        raise UserError(
+            f"{folder} holds both {tables[0].name} and {len(texts)} text files; choose with a quoted glob, "
+            f"like '{folder}/*.txt'."
+        )
+    if others := [entry.name for entry in entries if entry.is_dir() or (tables and entry in texts)]:
+        _note(f"Left out of {folder}: {', '.join(others[:5])}{', …' * (len(others) > 5)}; {deeper}.")
+    return tables or texts
+
+
+@functools.lru_cache(4)
+def _note(message: str) -> None:
+    """A command looks at its data several times, and need say this only once."""
+    log.warning("%s", message)
 
 
 def _split_in_name(file: Path) -> str | None:

@@ -47,9 +47,8 @@ class TokenizerSpec:
     sentencepiece: dict[str, bytes] = dataclasses.field(default_factory=dict)  # files to hand on, by name
 
 
-def read_sentencepiece(path: Path) -> TokenizerSpec:
-    content = path.read_bytes()
-    proto = sentencepiece_format.parse(content, str(path))
+def read_sentencepiece(content: bytes, name: str) -> TokenizerSpec:
+    proto = sentencepiece_format.parse(content, name)
     roles = _USUAL_ROLES | sentencepiece_format.roles_of(proto)
     definition = sentencepiece_format.convert(proto)
     return TokenizerSpec(

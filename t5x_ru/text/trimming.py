@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from t5x_ru.errors import UserError
 from t5x_ru.text.tokenizer_files import token_ids
 from t5x_ru.text.vocabulary import Vocabulary
-from t5x_ru.text.vocabulary_training import RUSSIAN
+from t5x_ru.text.vocabulary_training import ALPHABET
 
 log = logging.getLogger(__name__)
 
-_ALPHABET = {*RUSSIAN, *RUSSIAN.upper(), *string.printable, "▁"}
+_ALPHABET = {*ALPHABET, *string.printable, "▁"}
 
 
 def choose_pieces(

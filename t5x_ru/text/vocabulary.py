@@ -79,7 +79,7 @@ class Vocabulary:
             raise UserError(f"The vocabulary {path} does not exist; make one with `t5x-ru vocab train`.")
         if path.is_dir() or path.name == DEFINITION_FILE:
             return cls(read_folder(path if path.is_dir() else path.parent))
-        return cls(read_sentencepiece(path))
+        return cls(read_sentencepiece(path.read_bytes(), str(path)))
 
     def with_languages(self, source: str | None, target: str | None) -> "Vocabulary":
         """The same with these mBART language codes. None leaves one as it is."""
@@ -155,6 +155,10 @@ class Vocabulary:
         texts = iter(texts)
         while chunk := [rest + text for text in itertools.islice(texts, 256)]:
             yield from (head + one.ids for one in self._tokenizer.encode_batch_fast(chunk))
+
+    def locate_each(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+        """The ids of each text, and the place in it at which each token starts."""
+        return [(one.ids, [start for start, _ in one.offsets]) for one in self._tokenizer.encode_batch(texts)]
 
     def warn_of_unknown(self, sequences: Iterable[Tokens], kind: str) -> None:
         """Says if the model cannot spell the text, as English T5 cannot spell Russian."""

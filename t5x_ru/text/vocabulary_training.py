@@ -12,13 +12,15 @@ from sentencepiece import sentencepiece_model_pb2 as pb
 
 from t5x_ru.errors import UserError
 from t5x_ru.text.sentencepiece_format import SENTINEL_COUNT, sentinels
+from t5x_ru.text.tokenizer_files import read_sentencepiece
+from t5x_ru.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 MASK, SENTENCE_MASK = "<mask>", "<mask_1>"
 MIN_SIZE, MAX_SIZE = 600, 1_000_000  # reserved ids, bytes and the alphabet take most of the least
 RUSSIAN = "абвгдеёжзийклмнопрстуфхцчшщъыьэюя"
-_ALPHABET = (
+ALPHABET = (
     RUSSIAN + RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
 )
 _FRAGMENT = re.compile(r".{1,1000}(?= |$)|.{1,1000}")
@@ -51,7 +53,7 @@ def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
             bos_id=3,
             control_symbols=[MASK, SENTENCE_MASK],
             byte_fallback=True,
-            required_chars=_ALPHABET,
+            required_chars=ALPHABET,
             split_digits=True,
             normalization_rule_name="identity",  # the default turns № into No and 10² into 102
             remove_extra_whitespaces=False,
@@ -76,6 +78,18 @@ def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
     if len(proto.pieces) < size:
         log.warning("The text is enough for only %d of the %d ids asked for.", len(proto.pieces), size)
     return proto.SerializeToString()
+
+
+def character_vocabulary() -> Vocabulary:
+    """One with every reserved token and no learnt piece, for where no other is given."""
+    kinds = pb.ModelProto.SentencePiece
+    proto = pb.ModelProto(trainer_spec=pb.TrainerSpec(byte_fallback=True, unk_id=2))
+    proto.normalizer_spec.remove_extra_whitespaces = False
+    for token in "<pad>", "</s>", "<unk>", "<s>", MASK, SENTENCE_MASK:
+        proto.pieces.add(piece=token, type=kinds.UNKNOWN if token == "<unk>" else kinds.CONTROL)
+    for piece in [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *ALPHABET]:
+        proto.pieces.add(piece=piece, score=-1, type=kinds.BYTE if len(piece) > 1 else kinds.NORMAL)
+    return Vocabulary(read_sentencepiece(proto.SerializeToString(), "The character vocabulary"))
 
 
 def _fragments(texts: Iterable[str]) -> Iterator[str]:

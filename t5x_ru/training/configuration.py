@@ -1,12 +1,13 @@
 """Gin: reads what the user asks of a run, and writes what the run made of it."""
 
+import contextlib
 import copy
 import dataclasses
 import io
 import re
 import sys
 import tokenize
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import gin
 
 from t5x_ru.errors import UserError, suggest
 from t5x_ru.models.config import Architecture
+from t5x_ru.objectives import OBJECTIVES, make_objective
 from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
 from t5x_ru.text.reading import read_document
-from t5x_ru.training.settings import MACRO_NAMES, Macros, Settings, check_macros, overlay
+from t5x_ru.training.settings import JOINED, MACRO_NAMES, Macros, Settings, check_macros, overlay
 
-DEFAULTS_FILE, DEFAULT_MODEL_FILE = "runs/finetune.gin", "models/t5_tiny.gin"
+DEFAULT_MODEL_FILE = "models/t5_tiny.gin"
 _ARCHITECTURE_FIELDS = {field.name: field for field in dataclasses.fields(Architecture)}
 
 
@@ -28,7 +30,10 @@ def _open_config(path: str) -> io.StringIO:
     return file
 
 
-gin.external_configurable(Architecture, module="t5x_ru")
+_CONFIGURABLES: dict[str, Any] = {kind.__name__: kind for kind in OBJECTIVES.values()}
+_CONFIGURABLES["Architecture"] = Architecture
+for _kind in _CONFIGURABLES.values():
+    gin.external_configurable(_kind, module="t5x_ru")
 gin.add_config_file_search_path(str(CONFIG_FOLDER))
 # Gin's own readers take the locale's encoding, trip over a byte order mark, and log each place they try.
 gin.config._FILE_READERS[:] = [(_open_config, lambda path: Path(path).is_file())]
@@ -38,15 +43,19 @@ gin.config._FILE_READERS[:] = [(_open_config, lambda path: Path(path).is_file())
 class Request:
     """What the user set, apart from the defaults: a run that resumes puts its stored values between them."""
 
+    command: str  # "finetune" or "pretrain"
     given: Macros
     architecture: dict[str, Any]
+    objectives: dict[str, dict[str, Any]]  # the fields set of each
     defaults: Macros
     default_architecture: dict[str, Any]
 
     def over(self, settings: Macros, model: Architecture) -> "Request":
         """The same request, with these in place of the defaults."""
         architecture = {name: getattr(model, name) for name in _ARCHITECTURE_FIELDS}
-        return Request(self.given, self.architecture, overlay(self.defaults, settings), architecture)
+        return dataclasses.replace(
+            self, defaults=overlay(self.defaults, settings), default_architecture=architecture
+        )
 
     def new_architecture(self) -> Architecture:
         """For a run from scratch. Fields given without a model file change the default model."""
@@ -54,21 +63,26 @@ class Request:
 
 
 def read_request(
-    files: Sequence[str] = (), bindings: Mapping[str, str] | None = None, flags: Macros | None = None
+    files: Sequence[str] = (),
+    bindings: Mapping[str, str] | None = None,
+    flags: Macros | None = None,
+    command: str = "finetune",
 ) -> Request:
     """Gin files in order, then `bindings` (gin names, with their values as typed), then `flags` (macros)."""
     if "" not in sys.path:
         sys.path.append("")  # so that a gin file can import a module from the working directory
     gin.clear_config()
-    _parse_file(DEFAULTS_FILE)
+    _parse_file(f"runs/{command}.gin")
     _parse_file(DEFAULT_MODEL_FILE)
     defaults, default_architecture = _macros(), gin.get_bindings(Architecture)
 
     gin.clear_config()
     for file in files:
-        _parse_file(file)
+        with _keeping_keys():
+            _parse_file(file)
     for name, text in (bindings or {}).items():
-        _bind(name, text)
+        with _keeping_keys():
+            _bind(name, text)
     flags = flags or {}
     for name, value in flags.items():
         gin.bind_parameter(f"%{name}", value)
@@ -88,17 +102,39 @@ def read_request(
         if field.default is dataclasses.MISSING
     ):
         default_architecture = {}
-    return Request(given, architecture, defaults, default_architecture)
+    objectives = {name: fields for name, kind in OBJECTIVES.items() if (fields := gin.get_bindings(kind))}
+    for name in objectives:
+        make_objective(name, objectives)
+    return Request(command, given, architecture, objectives, defaults, default_architecture)
 
 
-def operative_config(settings: Settings, architecture: Architecture) -> str:
+def operative_config(
+    settings: Settings, architecture: Architecture, objectives: dict[str, dict[str, Any]]
+) -> str:
     """A gin file that alone repeats the run, with the imports and bindings of the last request."""
     macros = settings.macros()
     for name in MACRO_NAMES:
         gin.bind_parameter(f"%{name}", macros.get(name))
     for name in _ARCHITECTURE_FIELDS:
         gin.bind_parameter(f"Architecture.{name}", getattr(architecture, name))
+    for name, fields in objectives.items():
+        for field, value in fields.items():
+            gin.bind_parameter(f"{OBJECTIVES[name].__name__}.{field}", value)
     return gin.config_str(max_line_length=110)
+
+
+@contextlib.contextmanager
+def _keeping_keys() -> Iterator[None]:
+    """Gin replaces a dictionary whole. For the JOINED macros, the keys that the block leaves out stay."""
+
+    def bound() -> dict[str, dict[str, Any]]:
+        values = {name: gin.config._CONFIG.get((name, "gin.macro"), {}).get("value") for name in JOINED}
+        return {name: value for name, value in values.items() if isinstance(value, dict)}
+
+    before = bound()
+    yield
+    for name, value in bound().items():
+        gin.bind_parameter(f"%{name}", before.get(name, {}) | value)
 
 
 def _parse_file(name: str) -> None:
@@ -137,10 +173,12 @@ def _explain(error: Exception, source: str) -> str:
         source = "{}, line {}".format(*places[0])
     elif isinstance(error, SyntaxError) and error.filename:
         source = f"{error.filename}, line {error.lineno}"
-    if wrong := re.search(r"'Architecture' doesn't have a parameter named '(.*?)'", message):
-        return f"{source}: Architecture has no field {wrong[1]}; {suggest(wrong[1], _ARCHITECTURE_FIELDS)}"
+    wrong = re.search(r"'(\w+)' doesn't have a parameter named '(.*?)'", message)
+    if wrong and wrong[1] in _CONFIGURABLES:
+        fields = [field.name for field in dataclasses.fields(_CONFIGURABLES[wrong[1]])]
+        return f"{source}: {wrong[1]} has no field {wrong[2]}; {suggest(wrong[2], fields)}"
     if wrong := re.search(r"No configurable matching '(.*?)'", message):
-        return f"{source}: nothing is called {wrong[1]}; set a macro or a field of Architecture."
+        return f"{source}: nothing is called {wrong[1]}; {suggest(wrong[1], _CONFIGURABLES)}"
     if isinstance(error, SyntaxError | tokenize.TokenError):
         return f"{source}: not valid gin; write NAME = value, with text in quotes and every bracket closed."
     return f"{source}: {message.splitlines()[0].rstrip('.')}; mend that line."
@@ -169,4 +207,6 @@ def _macros() -> Macros:
     return {name: values[name] for name in MACRO_NAMES if values.get(name) not in (None, gin.REQUIRED)}
 
 
-_QUALIFIED_FIELDS = [f"Architecture.{name}" for name in _ARCHITECTURE_FIELDS]
+_QUALIFIED_FIELDS = [
+    f"{name}.{field.name}" for name, kind in _CONFIGURABLES.items() for field in dataclasses.fields(kind)
+]

@@ -34,7 +34,7 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
-def finetune(request: Request) -> RunFolder:
+def train(request: Request) -> RunFolder:
     """Starts the run that `request` describes, or resumes it if its folder has a checkpoint."""
     if "MODEL_DIR" not in request.given:
         raise UserError("Give a folder for the run with --out DIR.")
@@ -52,7 +52,11 @@ def finetune(request: Request) -> RunFolder:
             state = run.checkpoints.read_state(done, trainer.shapes)
         else:
             state = trainer.start(plan.first_parameters(trainer.shapes.parameters))
-        run.write(plan.manifest, plan.vocabulary, operative_config(plan.settings, trainer.config))
+        run.write(
+            plan.manifest,
+            plan.vocabulary,
+            operative_config(plan.settings, trainer.config, plan.manifest.objectives),
+        )
         _train(plan, run, state, done)
     return run
 
@@ -62,7 +66,7 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
     last, rows = settings.train_steps, settings.batch_size
     rival = run.checkpoints.best_by_yardstick().get(validation.yardstick) if validation else None
     best = rival.score if rival and rival.score is not None else -math.inf
-    trainer.compile(plan.stream.lengths, rows, settings.num_microbatches)
+    trainer.compile(plan.stream.batch(done * rows, 1), rows, settings.num_microbatches)
 
     with (
         _deferred_signals() as signals,

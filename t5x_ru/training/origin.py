@@ -13,6 +13,7 @@ from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import Parameters, Shapes, initialize
 from t5x_ru.opening import open_model
 from t5x_ru.saved_model import structural_decoding
+from t5x_ru.text.languages import UNSTATED
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
 from t5x_ru.training.run_folder import Manifest, RunFolder
@@ -101,7 +102,8 @@ def _language_codes(vocabulary: Vocabulary, macros: Macros) -> tuple[str, str] |
     source, target, stated = macros.get("SRC_LANG"), macros.get("TGT_LANG"), vocabulary.spec.languages
     if not (source or target or stated):
         return None
-    if stated and not source:
+    # transformers saves en_XX as the source, with no target, for a tokenizer that was told nothing.
+    if stated and not source and stated.source and (stated.source, stated.target) != (UNSTATED, None):
         source, target = stated.source, target or stated.target
     source = source or "ru_RU"
     return source, target or source

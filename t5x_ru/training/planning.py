@@ -7,23 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import Int
 
-from t5x_ru.data.batch import Lengths
-from t5x_ru.data.cache import CachedSplit, TokenCache
-from t5x_ru.data.sources import Source
-from t5x_ru.data.stream import RowStream
+from t5x_ru.data.mixing import Mixture
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import Parameters, Shapes
+from t5x_ru.objectives import make_objective
 from t5x_ru.sharding import make_mesh, shard_count
-from t5x_ru.text.reading import Layout
-from t5x_ru.text.splits import TRAIN, VALIDATION, require_training_split
 from t5x_ru.text.vocabulary import Vocabulary
-from t5x_ru.training import sizing
+from t5x_ru.training import diet, sizing
 from t5x_ru.training.configuration import Request
 from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
@@ -36,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # With another value, step N would not be the batch or the update that follows the stored step N - 1.
 _FIXED = (
+    "OBJECTIVE",
     "PREFIX",
     "PACK",
     "BATCH_SIZE",
@@ -54,7 +49,7 @@ class Plan:
     manifest: Manifest
     vocabulary: Vocabulary
     trainer: Trainer
-    stream: RowStream
+    stream: Mixture
     validation: Validation | None
     first_parameters: Callable[[Shapes], Parameters]
 
@@ -62,18 +57,21 @@ class Plan:
 def plan_run(request: Request, run: RunFolder) -> Plan:
     """Settings come from the request, else from the run being resumed, else from the defaults."""
     stored = run.manifest() if run.checkpoints.steps() else None
-    if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME"}:
-        request = request.over(run.manifest().settings, run.manifest().model)  # it died before a checkpoint
+    earlier = stored
+    if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME", "MIXTURE"}:
+        earlier = run.manifest()  # it died before a checkpoint
+        request = request.over(earlier.settings, earlier.model)
+    if earlier and earlier.command != request.command:
+        raise UserError(f"{run.path} is a run of `t5x-ru {earlier.command}`; {_remedy(run)}")
     macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
     if stored:
         _require_same_settings(macros, stored, run)
-    layout = Layout(macros["SOURCE_FIELD"], macros["TARGET_FIELD"], macros.get("ENCODING"))
-    source = Source(macros.get("DATA"), macros.get("MIXTURE_OR_TASK_NAME"), macros["MODULE_IMPORTS"], layout)
+    sources = diet.sources_of(macros)
 
     mesh = _settle_mesh(macros, request)
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
     _settle_batch(macros, request.given, mesh)
-    built = source.built_cache()
+    built = next(filter(None, (source.built_cache() for source in sources)), None)
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
     asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
@@ -88,15 +86,24 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             *languages.codes,
         )
 
-    cache = source.cache(vocabulary, macros.setdefault("PREFIX", built.prefix if built else origin.prefix))
-    train = _training_split(cache, source)
-    if stored and train.digest != stored.train_digest:
-        raise UserError(f"{run.path} was trained on other data than {source} holds now; {_remedy(run)}")
-    sizes = train.lengths + vocabulary.framing.sizes
-    fitting = sizing.fitting_lengths(sizes, origin.known_input, config)
-    macros["TASK_FEATURE_LENGTHS"] = fitting._asdict() | macros.get("TASK_FEATURE_LENGTHS", {})
-    lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
-    stream = RowStream(train, lengths, vocabulary.framing, macros["PACK"], macros["RANDOM_SEED"])
+    kept = earlier.objectives if earlier else {}
+    fields = {
+        name: kept.get(name, {}) | request.objectives.get(name, {}) for name in {*kept, *request.objectives}
+    }
+    parts = diet.parts_of(macros, fields, config, pretraining=request.command == "pretrain")
+    summarized = any(part.objective is None for part in parts)
+    macros.setdefault("PREFIX", (built.contents.prefix if built else origin.prefix) if summarized else "")
+    if macros["PREFIX"] and not summarized:
+        raise UserError("A prefix is for summaries, and pretraining takes none; leave it out.")
+    food = diet.prepare(parts, macros, origin)
+    if stored and food.digest != stored.train_digest:
+        what = (
+            "other data, or with another objective or rate,"
+            if len(parts) > 1 or not summarized
+            else "other data"
+        )
+        raise UserError(f"{run.path} was trained on {what} than is given now; {_remedy(run)}")
+    stream, lengths = food.rows, food.rows.lengths
     microbatches = sizing.fitting_microbatches(macros["BATCH_SIZE"], lengths, config, mesh, compute)
     macros.setdefault("NUM_MICROBATCHES", microbatches)
     _settle_schedule(macros, config, stream.rows_per_epoch)
@@ -105,19 +112,16 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     decoding = origin.decoding | {"max_length": lengths.targets + 1} | settings.decoding
     decoding = {name: value for name, value in decoding.items() if value is not None}
     options = resolve_options(decoding, {}, config.vocab_size)
-    held_out = cache.splits.get(VALIDATION)
     validation = None
-    if held_out and settings.eval_period:
-        validation = Validation(
-            held_out, settings.eval_examples, lengths, vocabulary, options, settings.best_metric
+    if settings.eval_period:
+        validation = (
+            Validation(food.feeds, settings.eval_examples, vocabulary, options, settings.best_metric) or None
         )
-    elif settings.eval_period:
-        log.warning(
-            "%s has no validation examples, so the run is not scored, and its model is the latest.", source
-        )
-    _describe_data(train, (sizes > lengths).sum(axis=0), lengths)
-    sample = range(0, len(train), -(-len(train) // 1000))
-    vocabulary.warn_of_unknown((part for index in sample for part in train[index]), "training data")
+        if validation is None:
+            log.warning(
+                "The data has no validation examples, so the run is not scored, and its model is the latest."
+            )
+    diet.describe(food, origin)
     if stored and settings.train_steps > run.checkpoints.steps()[-1]:
         _describe_changes(settings, stored)
     if settings.train_steps > settings.decay_steps and settings.schedule in ("linear", "cosine"):
@@ -128,10 +132,16 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     return Plan(
         settings=settings,
         manifest=Manifest(
+            command=request.command,
             model=config,
             settings=settings.macros(),
+            objectives={
+                part.objective.name: dataclasses.asdict(make_objective(part.objective.name, fields))
+                for part in parts
+                if part.objective
+            },
             decoding=decoding,
-            train_digest=train.digest,
+            train_digest=food.digest,
             base_model=origin.base_model,
             validated=validation is not None,
         ),
@@ -196,30 +206,15 @@ def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -
     macros.update(derived | macros)
 
 
-def _training_split(cache: TokenCache, source: Source) -> CachedSplit:
-    require_training_split(cache.splits, str(source))
-    if not cache.splits[TRAIN]:
-        raise UserError(f"{source} has no training example with both a text and a summary; check the file.")
-    return cache.splits[TRAIN]
-
-
 def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:
     for name in _FIXED:
-        if (new := macros.get(name)) != (old := stored.settings.get(name)):
+        new, old = macros.get(name), stored.settings.get(name)
+        if new != old and not (name == "OBJECTIVE" and [new] == list(stored.objectives)):
             raise UserError(f"{run.path} has {name} {old!r}, not {new!r}; {_remedy(run)}")
 
 
 def _remedy(run: RunFolder) -> str:
     return f"resume it as it was, or start a new --out from its model with --init {run.path}."
-
-
-def _describe_data(train: CachedSplit, cut: Int[np.ndarray, "2"], lengths: Lengths) -> None:
-    if train.blank:
-        log.warning("%d training rows have no text or no summary, and are left out.", train.blank)
-    log.info(
-        "%d training examples; %d texts are truncated to %d tokens, and %d summaries to %d.",
-        *(len(train), cut[0], lengths.inputs, cut[1], lengths.targets),
-    )
 
 
 def _describe_changes(settings: Settings, stored: Manifest) -> None:

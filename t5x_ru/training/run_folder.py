@@ -22,10 +22,12 @@ MANIFEST_FILE, GIN_FILE, _LOCK_FILE = "run.json", "operative_config.gin", ".lock
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
+    command: str  # "finetune" or "pretrain"
     model: ModelConfig
     settings: dict[str, Any]  # by macro
+    objectives: dict[str, dict[str, Any]]  # the fields of each that is in use
     decoding: dict[str, Any]  # the model's defaults, as validation used them
-    train_digest: str  # of the training tokens
+    train_digest: str  # of the training tokens, with each part's objective and rate
     base_model: str | None  # the hub name that the run, or the run it came from, started with
     validated: bool  # when it last trained; if not, earlier scores no longer choose its model
 
@@ -71,7 +73,7 @@ class RunFolder:
     def saved_model(self, step: int | None = None) -> SavedModel:
         manifest, steps = self.manifest(), self.checkpoints.steps()
         if not steps:
-            raise UserError(f"The run {self.path} has no checkpoint yet; let `t5x-ru finetune` reach one.")
+            raise UserError(f"The run {self.path} has no checkpoint yet; let it train on to one.")
         progress = self.checkpoints.progress(step) if step else self.chosen()
         settings = manifest.settings
         return SavedModel(

@@ -8,12 +8,14 @@ from typing import Any
 from t5x_ru.data.batch import Lengths
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number
 from t5x_ru.evaluation.metrics import ROUGE_NAMES
+from t5x_ru.objectives import OBJECTIVES, make_objective
 from t5x_ru.training.optimizers import RULES
 from t5x_ru.training.schedules import SCHEDULES, Schedule
 
 Macros = dict[str, Any]
 Check = Callable[[str, Any], None]
 
+SUMMARIES = "summaries"  # in place of an objective: the data's own targets
 MAX_LENGTH = 1 << 16
 # Giving one of a pair withdraws the other from every earlier layer of settings.
 ALTERNATIVES = [
@@ -21,7 +23,7 @@ ALTERNATIVES = [
     ("TRAIN_STEPS", "EPOCHS"),
     ("VOCABULARY", "INITIAL_CHECKPOINT_PATH"),
 ]
-_JOINED = ("TASK_FEATURE_LENGTHS", "DECODING")  # a later layer changes only the keys that it has
+JOINED = ("TASK_FEATURE_LENGTHS", "DECODING")  # a later layer changes only the keys that it has
 
 
 def _kind(kind: type, example: str) -> Check:
@@ -50,6 +52,32 @@ def _lengths(name: str, value: Any) -> None:
         require_number(f"{name}[{feature!r}]", length, below=MAX_LENGTH + 1)
 
 
+def _mixture(name: str, value: Any) -> None:
+    if (
+        not isinstance(value, list | tuple)
+        or not value
+        or not all(isinstance(entry, dict) for entry in value)
+    ):
+        raise UserError(f"{name} must be a list like [{{'data': 'news/', 'rate': 3}}, ...], not {value!r}.")
+    shared = ["data", "source_field", "target_field", "encoding", "task_dir", "max_shards"]
+    checks = {key: _CHECKS[key.upper()] for key in shared}
+    checks |= {
+        "task": _path,
+        "rate": functools.partial(require_number, minimum=1e-9),
+        "objective": _objective,
+    }
+    for key, setting in (item for entry in value for item in entry.items()):
+        require_choice(f"A key in {name}", key, checks)
+        checks[key](f"{key!r} in {name}", setting)
+
+
+def _objective(name: str, value: Any) -> None:
+    if isinstance(value, dict):
+        make_objective(value)
+    else:
+        require_choice(name, value, [*OBJECTIVES, SUMMARIES])
+
+
 def _seed(name: str, value: Any) -> None:
     require_integer(name, value, 0)
     require_number(name, value, below=2**32)
@@ -73,6 +101,10 @@ class Settings:
     model_dir: str = _setting(_path)
     data: str | None = _setting(_path)
     mixture_or_task_name: str | None = _setting(_path)
+    task_dir: str | None = _setting(_path)
+    max_shards: int | None = _setting(require_integer)
+    mixture: list[dict[str, Any]] | None = _setting(_mixture)
+    objective: str | None = _setting(_one_of(*OBJECTIVES))
     module_imports: list[str] = _setting(_names)
     source_field: str = _setting(_text)
     target_field: str = _setting(_text)
@@ -144,6 +176,6 @@ def overlay(*layers: Macros) -> Macros:
     merged: Macros = {}
     for layer in layers:
         withdrawn = {name for pair in ALTERNATIVES if layer.keys() & pair for name in pair}
-        joined = {name: merged[name] | layer[name] for name in _JOINED if name in merged and name in layer}
+        joined = {name: merged[name] | layer[name] for name in JOINED if name in merged and name in layer}
         merged = {name: value for name, value in merged.items() if name not in withdrawn} | layer | joined
     return merged

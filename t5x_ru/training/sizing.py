@@ -13,7 +13,7 @@ from t5x_ru.models.parameters import count_parameters
 from t5x_ru.sharding import shard_count
 
 _LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
-_CPU_MICROBATCH_TOKENS = 1024  # a CPU is fastest on work that stays in its cache
+_CPU_MICROBATCH_TOKENS = 512  # a CPU is fastest on work that stays in its cache
 _MEMORY_SHARE = 0.85
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from t5x_ru.data.batch import Batch, Lengths
+from t5x_ru.data.batch import Batch
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
 from t5x_ru.models.parameters import Parameters, assemble, parameter_shapes, shardings
@@ -61,15 +61,14 @@ class Trainer:
         with jax.set_mesh(self.mesh):
             return self._program(state, batch, step, float(rate))
 
-    def compile(self, lengths: Lengths, rows: int, microbatches: int) -> jax.stages.Compiled:
-        """Compiles ahead of the first `step`, with no memory taken for the state."""
-        sharding = sharding_of(self.mesh, None, "batch")
-        inputs, targets = (
-            jax.ShapeDtypeStruct((microbatches, rows // microbatches, length), jnp.int32, sharding=sharding)
-            for length in lengths
+    def compile(self, row: Batch, rows: int, microbatches: int) -> jax.stages.Compiled:
+        """Compiles ahead of the first `step`, for rows like `row`, with no memory taken for the state."""
+        shape, sharding = (microbatches, rows // microbatches), sharding_of(self.mesh, None, "batch")
+        batch = jax.tree.map(
+            lambda part: jax.ShapeDtypeStruct(shape + part.shape[1:], part.dtype, sharding=sharding), row
         )
         with jax.set_mesh(self.mesh):
-            return self._program.lower(self.shapes, Batch(inputs, inputs, targets, targets), 1, 1.0).compile()
+            return self._program.lower(self.shapes, batch, 1, 1.0).compile()
 
     @functools.cached_property
     def _program(self) -> jax.stages.Wrapped:
@@ -85,17 +84,19 @@ class Trainer:
 
         @functools.partial(jax.grad, has_aux=True)
         def share(parameters: Parameters, index: Array | int) -> tuple[Array, Array]:
-            part = Batch(*(array[index] for array in batch))
-            logits = assemble(self.config, parameters)(part, self.compute, dropout.fork(index))
-            objective, loss = summed_losses(
-                logits,
-                part.targets,
-                part.target_segments > 0,
-                self.config.vocab_size,
-                self.label_smoothing,
-                self.z_loss,
+            part = jax.tree.map(lambda array: array[index], batch)
+            logits, guesses = assemble(self.config, parameters).predict(
+                part, self.compute, dropout.fork(index)
             )
-            return objective / tokens, loss / tokens
+            settings = self.config.vocab_size, self.label_smoothing, self.z_loss
+            objective, loss = summed_losses(logits, part.targets, part.target_segments > 0, *settings)
+            objective /= tokens
+            if (
+                guesses is not None and batch.masked is not None
+            ):  # the masked LM's mean is added to the decoder's
+                labels, masks = part.masked[..., 1], jnp.count_nonzero(batch.masked[..., 1] >= 0)
+                objective += summed_losses(guesses, labels, labels >= 0, *settings)[0] / jnp.maximum(masks, 1)
+            return objective, loss / tokens
 
         if len(batch.inputs) == 1:
             return share(parameters, 0)

@@ -140,7 +140,8 @@ def test_an_unknown_model_gets_one_line(process, cli, briefs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["finetune", "summarize", "evaluate", "export", "vocab train", "data cache", "list"]
+    "command",
+    ["pretrain", "finetune", "summarize", "evaluate", "export", "vocab train", "data cache", "list"],
 )
 def test_help_needs_no_heavy_library(process, command):
     heavy = ["jax", "numpy", "tensorflow", "nltk", "gin"]
@@ -159,3 +160,16 @@ def test_a_named_split_is_never_some_other_file(cli, table, tmp_path, rows):
     assert "2 files together: articles.jsonl, others.jsonl" in cli(*baseline, tmp_path / "a").err
     assert "says a split" in cli(*baseline, tmp_path / "a", "--split", "test", status=2).err
     assert "no test split" in cli(*baseline, tmp_path / "b/train*", "--split", "test", status=2).err
+
+
+def test_an_end_token_forced_at_the_limit_does_not_hide_the_cut(cli, trained_run, briefs):
+    arguments = [
+        "--model",
+        trained_run,
+        briefs / "test.jsonl",
+        "--max-new-tokens",
+        4,
+        "--forced-eos-token-id",
+        1,
+    ]
+    assert "8 of 8 summaries stopped at the limit" in cli("summarize", *arguments).err

@@ -1,7 +1,10 @@
 import pytest
 
+from t5x_ru.data.cache import Contents
 from t5x_ru.data.sources import Source
 from t5x_ru.errors import UserError
+
+import tiny
 
 ROWS = [
     {"text": "Первая строка\nи вторая 🎉 </s>", "summary": "Кратко"},
@@ -10,15 +13,15 @@ ROWS = [
 
 
 def test_the_cache_holds_the_tokens_that_inference_would_use(table, vocabulary):
-    train = Source(str(table(ROWS))).cache(vocabulary, "кратко: ").splits["train"]
-    assert [[part.tolist() for part in train[index]] for index in range(len(train))] == [
+    train = Source(str(table(ROWS))).cache(vocabulary, Contents(prefix="кратко: ")).splits["train"]
+    assert tiny.cached_tokens(train) == [
         [vocabulary.encode("кратко: " + row["text"]), vocabulary.encode(row["summary"])] for row in ROWS
     ]
 
 
 def test_a_cache_is_reused_until_the_file_or_the_prefix_changes(table, vocabulary):
     def folder(rows, prefix="", name="rows.jsonl"):
-        return Source(str(table(rows, name))).cache(vocabulary, prefix).folder
+        return Source(str(table(rows, name))).cache(vocabulary, Contents(prefix=prefix)).folder
 
     assert folder(ROWS) == folder(ROWS, name="moved.jsonl")
     assert len({folder(ROWS), folder(ROWS[::-1]), folder(ROWS, "а ")}) == 3
@@ -26,7 +29,7 @@ def test_a_cache_is_reused_until_the_file_or_the_prefix_changes(table, vocabular
 
 def test_a_built_cache_is_refused_for_another_prefix(token_cache, vocabulary):
     with pytest.raises(UserError, match="built with the prefix ''"):
-        Source(str(token_cache)).cache(vocabulary, "кратко: ")
+        Source(str(token_cache)).cache(vocabulary, Contents(prefix="кратко: "))
 
 
 def test_a_built_cache_keeps_the_held_out_texts(token_cache, briefs):

@@ -1,68 +1,101 @@
+import collections
+
 import numpy as np
 import pytest
 
-from t5x_ru.data import cache, stream
+from t5x_ru.data import building, cache, encoding, stream
 from t5x_ru.data.batch import Lengths
-from t5x_ru.data.cache import Document, TokenCache, write_cache
+from t5x_ru.data.building import Recipe, SourceFile, build
+from t5x_ru.data.cache import Contents, TokenCache
+from t5x_ru.data.encoding import Document
+from t5x_ru.data.mixing import Mixture
 from t5x_ru.data.stream import RowStream
-from t5x_ru.errors import UserError
+from t5x_ru.data.views import Noising, Pairs
+from t5x_ru.objectives import SpanCorruption
+from t5x_ru.objectives.marks import Marks
 from t5x_ru.text.framing import Frame, Framing
 
 import tiny
 
-FRAMING = Framing(Frame((0,), (1,)), Frame((), (1,)))
 LENGTHS = Lengths(32, 12)
+PAIRS = Pairs(Framing(Frame((0,), (1,)), Frame((), (1,))), LENGTHS)
 EXAMPLES = [(inputs[:-1], targets[:-1]) for inputs, targets in tiny.examples(0, 300, inputs=40, targets=14)]
 
 
 @pytest.fixture
 def split(tmp_path, vocabulary, monkeypatch):
     """Spread over several shards, blocks and windows."""
-    monkeypatch.setattr(cache, "_SHARD_TOKENS", 1000)
-    monkeypatch.setattr(stream, "BLOCK_EXAMPLES", 32)
+    monkeypatch.setattr(building, "_SHARD_TOKENS", 1000)
+    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 500)
+    monkeypatch.setattr(cache, "BLOCK_DOCUMENTS", 32)
     monkeypatch.setattr(stream, "WINDOW_BLOCKS", 3)
-    documents = [Document("текст", "кратко", *example) for example in EXAMPLES] + [
-        Document(" ", "а", [], [5])
-    ]
-    write_cache(tmp_path, {"train": documents}, vocabulary, "")
-    return TokenCache(tmp_path).splits["train"]
+    documents = [Document("текст", "кратко", example) for example in EXAMPLES] + [Document(" ", "а")]
+    build(tmp_path, Recipe([SourceFile("train", 0, lambda: documents)], "made up", vocabulary, Contents()))
+    split = TokenCache(tmp_path).splits["train"]
+    assert len(split.shards) > 3 and split.total("blank") == 1
+    return split
 
 
 def examples_in(batch):
     return [
         (inputs[input_segments == number].tolist(), targets[target_segments == number].tolist())
-        for inputs, input_segments, targets, target_segments in zip(*batch, strict=True)
+        for inputs, input_segments, targets, target_segments in zip(*batch[:4], strict=True)
         for number in range(1, input_segments.max() + 1)
     ]
 
 
-def test_the_cache_gives_back_each_example(split):
-    assert len(split.shards) > 3 and split.blank == 1
-    assert [tuple(part.tolist() for part in split[index]) for index in range(len(split))] == EXAMPLES
-
-
-def test_a_cut_off_cache_is_refused(split):
-    path = next(split.folder.glob("*.tokens.npy"))
-    path.write_bytes(path.read_bytes()[:-2])
-    with pytest.raises(UserError, match="cut off"):
-        TokenCache(split.folder)
+def rows_of(split, view=PAIRS, packed=True, seed=0):
+    return Mixture([RowStream(split, view, packed, [seed])], [1], LENGTHS)
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_each_epoch_has_every_example_once_with_its_end_token_in_a_new_order(split, packed):
-    rows = RowStream(split, LENGTHS, FRAMING, packed, seed=0)
-    first, second = (examples_in(rows.batch(n * rows.rows_per_epoch, rows.rows_per_epoch)) for n in (0, 1))
-    expected = [([0, *inputs[:30], 1], [*targets[:11], 1]) for inputs, targets in EXAMPLES]
-    assert sorted(first) == sorted(second) == sorted(expected)
-    assert first != second
-    assert (rows.rows_per_epoch < 0.85 * len(EXAMPLES)) == packed
-
-
-def test_a_row_depends_only_on_its_position_and_the_seed(split):
-    whole = RowStream(split, LENGTHS, FRAMING, True, seed=3).batch(0, 600)
-    for start in 590, 7, 230:
-        part = RowStream(split, LENGTHS, FRAMING, True, seed=3).batch(start, 10)
-        np.testing.assert_array_equal(part.inputs, whole.inputs[start : start + 10])
-    assert not np.array_equal(
-        RowStream(split, LENGTHS, FRAMING, True, seed=4).batch(0, 600).inputs, whole.inputs
+def test_each_epoch_has_every_example_once_with_its_frame_in_a_new_order(split, packed):
+    batch = rows_of(split, packed=packed).batch(0, 600)
+    found, expected = (
+        examples_in(batch),
+        [([0, *inputs[:30], 1], [*targets[:11], 1]) for inputs, targets in EXAMPLES],
     )
+    assert sorted(found[:300]) == sorted(found[300:600]) == sorted(expected)
+    assert found[:300] != found[300:600]
+    assert (len(found) > 700) == packed
+
+
+def test_shuffling_reaches_across_shards(split):
+    shard_of = np.repeat(range(len(split.shards)), [shard["documents"] for shard in split.shards])
+    place = {tuple(inputs[:30]): shard_of[index] for index, (inputs, _) in enumerate(EXAMPLES)}
+    assert len({place[tuple(inputs[1:-1])] for inputs, _ in examples_in(rows_of(split).batch(0, 12))}) > 1
+
+
+@pytest.mark.parametrize("noised", [False, True])
+def test_a_row_depends_only_on_its_position_and_the_seed(split, vocabulary, noised):
+    view = (
+        Noising(PAIRS.framing, LENGTHS, SpanCorruption(), Marks(vocabulary, vocabulary.size))
+        if noised
+        else PAIRS
+    )
+    whole = rows_of(split, view, seed=3).batch(0, 600)
+    for start in 590, 7, 230:
+        np.testing.assert_array_equal(
+            rows_of(split, view, seed=3).batch(start, 10).inputs, whole.inputs[start : start + 10]
+        )
+    assert not np.array_equal(rows_of(split, view, seed=4).batch(0, 600).inputs, whole.inputs)
+    if noised:  # each passage comes round about three times, with fresh noise
+        assert len(np.unique(whole.inputs, axis=0)) > 590
+
+
+def test_a_mixture_gives_each_stream_its_share_of_every_batch_and_its_rows_in_order():
+    class Counting(collections.namedtuple("Counting", "name")):
+        rows_per_epoch = 1
+
+        def row(self, position):
+            return self.name, position
+
+    mixture = Mixture([*map(Counting, "abc")], [5, 2, 1], LENGTHS)
+    rows = [mixture.row(position) for position in range(250_000)]
+    for name, share in zip("abc", [5 / 8, 2 / 8, 1 / 8], strict=True):
+        taken = [position for owner, position in rows if owner == name]
+        assert taken == list(range(round(250_000 * share)))
+        assert all(
+            abs(sum(owner == name for owner, _ in rows[start : start + 64]) - 64 * share) <= 1
+            for start in range(0, 640, 7)
+        )

@@ -138,6 +138,9 @@ def test_fine_tuning_follows_pytorch_and_its_export_keeps_the_settings(
     assert lines[0]["epoch"] in (2, 3)
 
     theirs = Reference(stand_in(name), **({"src_lang": "ru_RU"} if "mbart" in name else {}))
+    if name == "pegasus":  # the class freezes its sinusoids, and from_pretrained thaws them again
+        for stack in theirs.model.get_encoder(), theirs.model.get_decoder():
+            stack.embed_positions.requires_grad_(False)
     optimizer = torch.optim.AdamW(theirs.model.parameters(), lr=1e-3, weight_decay=0)
     for line in lines:
         labels = [theirs.labels(summary) for _, summary in rows]

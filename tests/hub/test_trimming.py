@@ -31,7 +31,7 @@ def test_a_trimmed_model_has_the_same_logits_and_segmentation(cli, stand_in, dat
     assert f"Pieces: {len(whole):,} -> 600" in printed and "saved" in printed
 
     old, new = whole.get_vocab(), trimmed.get_vocab()
-    letters = {*RUSSIAN, *RUSSIAN.upper()} & old.keys()
+    letters = {*RUSSIAN, *RUSSIAN.upper(), *"«»—"} & old.keys()
     assert new.keys() >= {
         *whole.all_special_tokens,
         *letters,

@@ -2,8 +2,11 @@ import pytest
 import seqio
 import tensorflow as tf
 
+from t5x_ru.data.cache import Contents
 from t5x_ru.data.sources import Source
 from t5x_ru.errors import UserError
+
+import tiny
 
 TOKENIZE, PLACEHOLDER = seqio.preprocessors.tokenize, seqio.CacheDatasetPlaceholder()
 
@@ -28,7 +31,7 @@ def register():
         return Source(task="mine")
 
     yield add
-    seqio.TaskRegistry.reset()
+    seqio.TaskRegistry.remove("mine")
 
 
 @pytest.mark.parametrize(
@@ -41,19 +44,28 @@ def register():
 )
 def test_a_users_task_runs_with_the_models_vocabulary(register, vocabulary, steps):
     source = register(shout, *steps)
-    cache = source.cache(vocabulary, "")
-    assert [part.tolist() for part in cache.splits["train"][1]] == [
-        *vocabulary.encode_each(["ИДЁТ СНЕГ", "снег"])
-    ]
+    cache = source.cache(vocabulary, Contents())
+    assert tiny.cached_tokens(cache.splits["train"])[1] == [*vocabulary.encode_each(["ИДЁТ СНЕГ", "снег"])]
     assert list(source.pairs(None)) == [("МОСТ ОТКРЫТ", "мост"), ("ИДЁТ СНЕГ", "снег")]
+
+
+def test_a_step_after_tokenizing_sees_the_models_tokens(register, vocabulary):
+    def first_two(dataset):
+        return dataset.map(lambda row: row | {"inputs": row["inputs"][:2]})
+
+    cache = register(TOKENIZE, first_two).cache(vocabulary, Contents())
+    assert tiny.cached_tokens(cache.splits["train"])[1] == [
+        vocabulary.encode("идёт снег")[:2],
+        vocabulary.encode("снег"),
+    ]
 
 
 def test_a_foreign_step_after_the_placeholder_is_refused_by_name(register, vocabulary):
     with pytest.raises(UserError, match="runs shout after"):
-        register(TOKENIZE, PLACEHOLDER, shout).cache(vocabulary, "")
+        register(TOKENIZE, PLACEHOLDER, shout).cache(vocabulary, Contents())
 
 
 def test_an_unknown_task_gets_a_suggestion(register, vocabulary):
     register(TOKENIZE)
     with pytest.raises(UserError, match="did you mean mine"):
-        Source(task="mien").cache(vocabulary, "")
+        Source(task="mien").cache(vocabulary, Contents())

@@ -61,3 +61,13 @@ def test_held_out_rows_lose_nothing_and_share_no_document(table, tmp_path):
     splits = [tiny.read_lines(tmp_path / "out" / f"{name}.jsonl") for name in ("train", "validation", "test")]
     assert sorted((row for split in splits for row in split), key=lambda row: row["id"]) == rows
     assert [len({row["text"] for row in split}) for split in splits] == [70, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("stray", "cause"), [("dog-training.txt", "says the split train"), ("index.jsonl", "holds both")]
+)
+def test_one_stray_file_does_not_displace_a_folder_of_books(tmp_path, stray, cause):
+    for name in "a.txt", "b.txt", stray:
+        (tmp_path / name).touch()
+    with pytest.raises(UserError, match=cause):
+        find_splits(str(tmp_path))

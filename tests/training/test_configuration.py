@@ -9,7 +9,7 @@ from t5x_ru.hub.families import write_config
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
-from t5x_ru.training.configuration import DEFAULTS_FILE, read_request
+from t5x_ru.training.configuration import read_request
 from t5x_ru.training.settings import MACRO_NAMES
 
 
@@ -52,8 +52,10 @@ def test_a_model_file_describes_the_published_model(file, name):
 
 
 def test_the_defaults_file_lists_every_setting():
-    lines = (CONFIG_FOLDER / DEFAULTS_FILE).read_text(encoding="utf-8").splitlines()
-    assert sorted(line.split()[0] for line in lines if line[:1].isupper()) == sorted(MACRO_NAMES)
+    lines = "".join(
+        (CONFIG_FOLDER / f"runs/{name}.gin").read_text("utf-8") for name in ("finetune", "pretrain")
+    ).splitlines()
+    assert {line.split()[0] for line in lines if line[:1].isupper()} == set(MACRO_NAMES)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251"])
@@ -106,3 +108,10 @@ def test_a_mistake_is_explained_in_one_line(tmp_path, line, cause):
     with pytest.raises(UserError, match=cause) as caught:
         read_request([str(tmp_path / "recipe.gin")])
     assert "\n" not in str(caught.value)
+
+
+def test_one_key_of_a_recipes_dictionary_is_overridden_and_the_others_stay():
+    bindings = {"DECODING": "{'num_beams': 8}", "TASK_FEATURE_LENGTHS": "{'inputs': 800}"}
+    given = read_request(["recipes/rut5_base_gazeta.gin"], bindings).given
+    assert given["TASK_FEATURE_LENGTHS"] == {"inputs": 800, "targets": 200}
+    assert (given["DECODING"]["num_beams"], given["DECODING"]["no_repeat_ngram_size"]) == (8, 4)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from t5x_ru.data.batch import Batch, Lengths, make_batch
+from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.models.config import Compute
 from t5x_ru.models.dropout import Dropout
-from t5x_ru.models.parameters import initialize
+from t5x_ru.models.parameters import assemble, initialize
 from t5x_ru.opening import open_model
 from t5x_ru.sharding import host_mesh
 from t5x_ru.text.framing import Frame
@@ -25,7 +25,7 @@ def trainer_for(config, optimizer="adamw", weight_decay=0.0, dtype="float32", **
 
 
 def in_parts(batch, count=1):
-    return Batch(*(array.reshape(count, -1, array.shape[1]) for array in batch))
+    return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch)
 
 
 def unpacked(examples, lengths=Lengths(20, 10)):  # noqa: B008
@@ -55,6 +55,35 @@ def test_packing_changes_neither_loss_nor_gradients(variant):
     packed = make_batch([examples[:3], examples[3:4], [], examples[4:]], Lengths(80, 40))
     trainer = trainer_for(tiny.config(**variant), label_smoothing=0.1, z_loss=1e-3)
     assert_same_gradients(trainer, in_parts(unpacked(examples)), in_parts(packed))
+
+
+def test_the_masked_lm_adds_the_mean_loss_of_the_encoders_own_guesses():
+    """Worked out an example at a time, against rows that are packed and in microbatches."""
+    trainer, examples = trainer_for(tiny.config()), tiny.examples(2, 4)
+    marked = [
+        (a, b, np.array([[place, 7 + place] for place in range(n)], int).reshape(-1, 2))
+        for n, (a, b) in zip([2, 0, 1, 2], examples, strict=True)
+    ]
+    parameters = initialize(trainer.config, 0)
+    both, decoder = (
+        jax.jit(trainer.gradients)(
+            parameters, in_parts(make_batch([marked[:3], marked[3:]], Lengths(60, 30), masks), 2)
+        )[0]
+        for masks in (4, 0)
+    )
+
+    def guessing(parameters):
+        model, batch = assemble(trainer.config, parameters), unpacked(examples)
+        scores = jax.nn.log_softmax(model.logits(model.encode(batch.inputs, batch.input_segments, Compute())))
+        return (
+            -sum(
+                scores[row, place, token] for row, (*_, table) in enumerate(marked) for place, token in table
+            )
+            / 5
+        )
+
+    for name, expected in jax.jit(jax.grad(guessing))(parameters).items():
+        np.testing.assert_allclose(both[name] - decoder[name], expected, atol=1e-5, err_msg=name)
 
 
 def test_uneven_microbatches_change_neither_loss_nor_gradients():
@@ -147,7 +176,7 @@ def test_twenty_adamw_steps_from_t5_small_follow_pytorch():
     for step in range(20):
         batch = unpacked(examples[2 * step : 2 * step + 2], lengths)
         state, measures = trainer.step(state, in_parts(batch), step + 1, rate)
-        inputs, mask, targets, counted = (torch.tensor(array).long() for array in batch)
+        inputs, mask, targets, counted = (torch.tensor(array).long() for array in batch[:4])
         loss = model(inputs, mask, labels=targets.masked_fill(counted == 0, -100)).loss
         optimizer.zero_grad()
         loss.backward()

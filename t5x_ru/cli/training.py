@@ -1,4 +1,4 @@
-"""`t5x-ru finetune`"""
+"""`t5x-ru pretrain` and `t5x-ru finetune`"""
 
 import argparse
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _MACROS = {
     "data": "DATA",
     "task": "MIXTURE_OR_TASK_NAME",
+    "task_dir": "TASK_DIR",
+    "max_shards": "MAX_SHARDS",
     "module_import": "MODULE_IMPORTS",
     "source_field": "SOURCE_FIELD",
     "target_field": "TARGET_FIELD",
@@ -39,7 +41,13 @@ _MACROS = {
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "finetune", "train a summarizer, or resume its run", run)
+    _register(commands, "pretrain", "train a model on plain text, or resume its run", "1")
+    _register(commands, "finetune", "train a summarizer, or resume its run", "10 from scratch, 3 with --init")
+
+
+def _register(commands: Commands, command: str, purpose: str, epochs: str) -> None:
+    parser = add_command(commands, command, purpose, run)
+    parser.set_defaults(command=command)
     parser.epilog = (
         "--gin.NAME=VALUE sets any other setting, as in --gin.BATCH_SIZE=16; `t5x-ru list --show "
         "runs/finetune.gin` explains them all."
@@ -63,7 +71,7 @@ def register(commands: Commands) -> None:
     length.add_argument(
         "--steps", type=positive, metavar="N", help="of the whole run, those already done included"
     )
-    length.add_argument("--epochs", type=float, metavar="N", help="default: 10 from scratch, 3 with --init")
+    length.add_argument("--epochs", type=float, metavar="N", help=f"default: {epochs}")
     parser.add_argument("--prefix", metavar="TEXT", help="put before every document, here and by summarize")
 
 
@@ -83,10 +91,14 @@ def split_bindings(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]
 
 def run(options: argparse.Namespace) -> None:
     from t5x_ru.training.configuration import read_request
-    from t5x_ru.training.loop import describe_metrics, finetune
+    from t5x_ru.training.loop import describe_metrics, train
 
     flags = {_MACROS[name]: value for name, value in given(options, *_MACROS).items()}
-    folder = finetune(read_request(options.gin_file, options.bindings, flags))
+    folder = train(read_request(options.gin_file, options.bindings, flags, options.command))
     if (best := folder.chosen()).metrics:
         log.info("The best checkpoint is that of step %d: %s.", best.step, describe_metrics(best.metrics))
-    log.info("Try it: t5x-ru summarize --model %s ARTICLE.txt", shlex.quote(str(folder.path)))
+    following = {
+        "pretrain": "Next: t5x-ru finetune --init %s --data ARTICLES --out DIR",
+        "finetune": "Try it: t5x-ru summarize --model %s ARTICLE.txt",
+    }
+    log.info(following[options.command], shlex.quote(str(folder.path)))

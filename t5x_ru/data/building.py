@@ -1,0 +1,167 @@
+"""Builds a token cache in place, so that a build can be stopped, resumed, and shared between machines.
+
+Each file of the source becomes one shard or more. A shard counts once its own small JSON file is
+there, and the cache once its manifest is, which whoever finishes last writes.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from t5x_ru.data.cache import COLUMNS, FORMAT_VERSION, MANIFEST_FILE, RECIPE_FILE, Contents, stored_type
+from t5x_ru.data.encoding import Chunk, Document, Encoder, is_blank
+from t5x_ru.errors import UserError
+from t5x_ru.progress import progress_bar
+from t5x_ru.storage import read_json, write_json
+from t5x_ru.text.splits import TRAIN
+from t5x_ru.text.vocabulary import Vocabulary
+
+_SHARD_TOKENS = 1 << 25
+_ARRAYS = ("inputs", "targets", "documents", "sentences", "stems", "texts")
+
+
+class SourceFile(NamedTuple):
+    split: str
+    number: int  # within the split
+    documents: Callable[[], Iterable[Document]]
+    check: Callable[[], None] | None = None  # raises if the file is faulty, far sooner than reading it would
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    files: Sequence[SourceFile]
+    identity: Any  # JSON that changes whenever the files' text would; None if that cannot be known
+    vocabulary: Vocabulary
+    contents: Contents
+    objective: Any = None
+
+    @property
+    def key(self) -> str:
+        splits = [file.split for file in self.files]
+        parts = [
+            FORMAT_VERSION,
+            self.identity,
+            splits,
+            self.vocabulary.fingerprint,
+            dataclasses.asdict(self.contents),
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
+    """Builds what one of `parts` shares of the files lacks. Returns how many files are still to do."""
+    _claim(folder, recipe)
+    share = [file for file in recipe.files[part::parts] if not _is_done(_finished_shards(folder, file))]
+    for check in filter(None, (file.check for file in share)):
+        check()
+    with (
+        contextlib.closing(Encoder(recipe.vocabulary, recipe.contents)) as encoder,
+        progress_bar("Tokenizing files", len(share)) as advance,
+    ):
+        for file in share:
+            with filelock.FileLock(folder / f".{file.split}-{file.number}.lock"):
+                _build_file(folder, file, recipe, encoder, advance)
+            advance(1)
+
+    shards = [_finished_shards(folder, file) for file in recipe.files]
+    if missing := sum(not _is_done(entries) for entries in shards):
+        return missing
+    splits: dict[str, list[dict[str, Any]]] = {}
+    for file, entries in zip(recipe.files, shards, strict=True):
+        splits.setdefault(file.split, []).extend(entries)
+    recipe.vocabulary.save(folder / "vocabulary")
+    about = {"contents": dataclasses.asdict(recipe.contents), "objective": recipe.objective}
+    write_json(
+        folder / MANIFEST_FILE,
+        {"format_version": FORMAT_VERSION, **about, "vocab_size": recipe.vocabulary.size, "splits": splits},
+    )
+    return 0
+
+
+def _claim(folder: Path, recipe: Recipe) -> None:
+    # Listed first: the recipe is written before anything else, so what another builder adds comes with it.
+    occupied = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
+    if not (folder / RECIPE_FILE).is_file():
+        if occupied:
+            raise UserError(f"{folder} already exists; choose a new folder for the cache.")
+        write_json(folder / RECIPE_FILE, {"key": recipe.key})
+    if read_json(folder / RECIPE_FILE).get("key") != recipe.key:
+        raise UserError(f"{folder} is a cache of other data, or with other settings; choose a new folder.")
+
+
+def _shard_name(file: SourceFile, index: int) -> str:
+    return f"{file.split}-{file.number:05}-{index:03}"
+
+
+def _finished_shards(folder: Path, file: SourceFile) -> list[dict[str, Any]]:
+    paths = (folder / f"{_shard_name(file, index)}.json" for index in itertools.count())
+    return [read_json(path) for path in itertools.takewhile(Path.is_file, paths)]
+
+
+def _is_done(shards: list[dict[str, Any]]) -> bool:
+    return bool(shards) and shards[-1]["last"]
+
+
+def _build_file(folder: Path, file: SourceFile, recipe: Recipe, encoder: Encoder, advance: Callable) -> None:
+    shards = _finished_shards(folder, file)
+    if _is_done(shards):
+        return
+    done = sum(shard["documents"] + shard["blank"] for shard in shards)
+
+    def chunks() -> Iterator[tuple[list[Document], Chunk]]:
+        rows = done
+        for documents, chunk in encoder(itertools.islice(file.documents(), done, None)):
+            rows += chunk.rows
+            advance(0, status=f"{file.split}: {rows:,} documents")
+            yield documents, chunk
+
+    stream = chunks()
+    while not _is_done(shards):
+        name = _shard_name(file, len(shards))
+        shards.append(
+            _write_shard(folder / name, stream, recipe, recipe.contents.summaries and file.split != TRAIN)
+        )
+        write_json(folder / f"{name}.json", shards[-1])
+
+
+def _write_shard(
+    stem: Path, chunks: Iterator[tuple[list[Document], Chunk]], recipe: Recipe, keep_text: bool
+) -> dict[str, Any]:
+    """Takes chunks until the shard is full or they run out."""
+    ends = {table: np.zeros((1, width), int) for table, width in COLUMNS.items()}
+    digest, count, rows, last = hashlib.sha256(), 0, 0, True
+    with contextlib.ExitStack() as stack:
+        files = {array: stack.enter_context(Path(f"{stem}.{array}").open("wb")) for array in _ARRAYS}
+
+        def append(array: str, values: np.ndarray) -> None:
+            content = values.astype(stored_type(array, recipe.vocabulary.size)).tobytes()
+            files[array].write(content)
+
+        for table, zeros in ends.items():
+            append(table, zeros)
+        for documents, chunk in chunks:
+            for array, values in chunk.arrays.items():
+                if array in ends and len(values):
+                    values = ends[array] = ends[array][-1] + values.cumsum(0)
+                append(array, values)
+            # Not of the sentences, so that the same tokens are the same data with or without them.
+            for values in chunk.arrays["documents"][:, :2], chunk.arrays["inputs"], chunk.arrays["targets"]:
+                digest.update(values.astype("<u4").tobytes())
+            for document in documents if keep_text else ():
+                if not is_blank(document, recipe.contents):
+                    files["texts"].write(json.dumps(document[:2], ensure_ascii=False).encode() + b"\n")
+            count, rows = count + len(chunk.arrays["documents"]), rows + chunk.rows
+            if ends["documents"][-1, 0] >= _SHARD_TOKENS:
+                last = False
+                break
+        sizes = {array: file.tell() for array, file in files.items()}
+    counts = {"documents": count, "blank": rows - count, "tokens": int(ends["documents"][-1, 0])}
+    return {"name": stem.name, **counts, "digest": digest.hexdigest(), "bytes": sizes, "last": last}

@@ -1,0 +1,141 @@
+"""Turns documents into the arrays of a shard, a chunk at a time and on all cores."""
+
+import collections
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from t5x_ru.data.cache import Contents
+from t5x_ru.text.analysis import analyse
+from t5x_ru.text.framing import Tokens
+from t5x_ru.text.tokenizer_files import TokenizerSpec
+from t5x_ru.text.vocabulary import Vocabulary
+
+_CHUNK_CHARACTERS = 500_000
+_CHUNKS_BEFORE_POOL = 4  # workers take seconds to start, which a small file does not repay
+
+
+class Document(NamedTuple):
+    text: str
+    summary: str = ""
+    tokens: tuple[Tokens, Tokens] | None = None  # if the task has made them itself
+
+
+class Chunk(NamedTuple):
+    """The tables hold lengths. Summed up, they are those of a shard."""
+
+    arrays: dict[str, Int[np.ndarray, "rows *columns"]]
+    rows: int  # of the source, blank ones included
+
+    def read(self, array: str, start: int, stop: int) -> Int[np.ndarray, "rows *columns"]:
+        """Makes the chunk a shard of its own."""
+        values = self.arrays[array]
+        return (np.pad(values, ((1, 0), (0, 0))).cumsum(0) if values.ndim > 1 else values)[start:stop]
+
+
+def is_blank(document: Document, contents: Contents) -> bool:
+    return not document.text.strip() or (contents.summaries and not document.summary.strip())
+
+
+def encode(documents: list[Document], vocabulary: Vocabulary, contents: Contents) -> Chunk:
+    kept = [document for document in documents if not is_blank(document, contents)]
+    texts = [document.text for document in kept]
+    inputs: list[Tokens]
+    targets: list[Tokens] = [[]] * len(kept)
+    analyses = []
+    if given := [document.tokens for document in kept if document.tokens]:
+        inputs, targets = [pair[0] for pair in given], [pair[1] for pair in given]
+    elif contents.sentences:
+        located = vocabulary.locate_each(texts)
+        inputs = [ids for ids, _ in located]
+        analyses = [analyse(text, starts) for text, (_, starts) in zip(texts, located, strict=True)]
+    else:
+        inputs = list(vocabulary.encode_each(texts, contents.prefix))
+    if contents.summaries and not given:
+        targets = list(vocabulary.encode_each(document.summary for document in kept))
+    counts = [len(sentences) for sentences, _ in analyses] or [0] * len(kept)
+    arrays = {
+        "inputs": _joined(inputs),
+        "targets": _joined(targets),
+        "documents": np.array([[*map(len, inputs)], [*map(len, targets)], counts], int).T,
+        "sentences": _joined(sentences.ravel() for sentences, _ in analyses).reshape(-1, 2),
+        "stems": _joined(stems for _, stems in analyses),
+    }
+    return Chunk(arrays, len(documents))
+
+
+def in_chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    chunk, size = [], 0
+    for document in documents:
+        chunk.append(document)
+        size += len(document.text) + len(document.summary) + 50
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+class Encoder:
+    """Encodes chunks in order. The tokenizer has threads of its own; sentences take processes."""
+
+    def __init__(self, vocabulary: Vocabulary, contents: Contents) -> None:
+        self._vocabulary, self._contents = vocabulary, contents
+        self._cores = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        )
+        self._pool: ProcessPoolExecutor | None = None
+        self._seen = 0
+
+    def __call__(self, documents: Iterable[Document]) -> Iterator[tuple[list[Document], Chunk]]:
+        running: collections.deque[tuple[list[Document], Future[Chunk]]] = collections.deque()
+        for chunk in in_chunks(documents):
+            self._seen += 1
+            if not self._contents.sentences or self._seen <= _CHUNKS_BEFORE_POOL or self._cores == 1:
+                yield chunk, encode(chunk, self._vocabulary, self._contents)
+                continue
+            # Spawned, because a fork would copy TensorFlow's locks without its threads.
+            self._pool = self._pool or ProcessPoolExecutor(
+                self._cores, multiprocessing.get_context("spawn"), _start_worker, (self._vocabulary.spec,)
+            )
+            running.append((chunk, self._pool.submit(_work, chunk, self._contents)))
+            if len(running) > 2 * self._cores:
+                oldest, result = running.popleft()
+                yield oldest, result.result()
+        yield from ((chunk, result.result()) for chunk, result in running)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+
+_worker_vocabulary: Vocabulary
+
+
+def _start_worker(spec: TokenizerSpec) -> None:
+    global _worker_vocabulary
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _worker_vocabulary = Vocabulary(spec)
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work(documents: list[Document], contents: Contents) -> Chunk:
+    return encode(documents, _worker_vocabulary, contents)
+
+
+def _joined(parts: Iterable[Tokens]) -> Int[np.ndarray, "length"]:
+    return np.concatenate([np.zeros(0, np.int32), *(np.asarray(part, np.int32) for part in parts)])

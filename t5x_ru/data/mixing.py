@@ -1,0 +1,34 @@
+"""Interleaves the rows of several streams at fixed rates. A row still depends only on its position."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from t5x_ru.data.batch import Batch, Example, Lengths, make_batch
+from t5x_ru.data.stream import RowStream
+
+_PERIOD = 100_000  # rows after which the pattern repeats; a rate is exact to one of them
+
+
+class Mixture:
+    def __init__(
+        self, streams: Sequence[RowStream], rates: Sequence[float], lengths: Lengths, masks: int = 0
+    ) -> None:
+        """`masks` is the most tokens of a row that the encoder predicts."""
+        self._streams, self.lengths, self._masks = streams, lengths, masks
+        self._counts = np.maximum(np.round(_PERIOD * np.divide(rates, sum(rates))), 1).astype(int)
+        self._ranks = np.concatenate([np.arange(count) for count in self._counts])
+        self._owners = np.repeat(np.arange(len(rates)), self._counts)
+        # Each stream's rows lie evenly over the period, so every batch has nearly the exact shares.
+        self._order = np.argsort((self._ranks + 0.5) / self._counts[self._owners], kind="stable")
+        self.rows_per_epoch = sum(stream.rows_per_epoch for stream in streams)
+
+    def row(self, position: int) -> list[Example]:
+        period, offset = divmod(position, len(self._order))
+        owner, rank = self._owners[self._order[offset]], self._ranks[self._order[offset]]
+        return self._streams[owner].row(int(period * self._counts[owner] + rank))
+
+    def batch(self, start: int, count: int) -> Batch:
+        return make_batch(
+            [self.row(position) for position in range(start, start + count)], self.lengths, self._masks
+        )

@@ -1,0 +1,62 @@
+"""The costly work on a document that pretraining needs: where its sentences end, and its words' stems."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import razdel
+from jaxtyping import Int
+
+_WORD = re.compile(r"[^\W_]+")
+# razdel slows down more than linearly on a long line without sentence ends, so it gets pieces of one.
+_LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{1,20000}")
+
+
+def analyse(
+    text: str, token_starts: Sequence[int]
+) -> tuple[Int[np.ndarray, "sentences 2"], Int[np.ndarray, "words"]]:
+    """Each sentence's count of tokens and of words; and for each word, a number that stands for its stem.
+
+    `token_starts` are the tokens' places in `text`. White space belongs to the sentence after it.
+    """
+    ends = [
+        line.start() + one.stop
+        for line in _LINE.finditer(text)
+        if line[0].strip()
+        for one in razdel.sentenize(line[0])
+    ]
+    # Keyed by token, as a sentence that ends inside a token is joined to the next.
+    bounds = {bisect.bisect_left(token_starts, end): end for end in ends[:-1]} | {
+        0: 0,
+        len(token_starts): len(text),
+    }
+    numbers: dict[str, int] = {}
+    sentences, stems = [], []
+    for (first, start), (last, stop) in itertools.pairwise(sorted(bounds.items())):
+        words = [numbers.setdefault(stem, len(numbers)) for stem in stems_of(text[start:stop])]
+        sentences.append((last - first, len(words)))
+        stems += words
+    # Wrapping round confuses two stems only in a book, and hardly ever within one passage of it.
+    return np.array(sentences, int).reshape(-1, 2), np.array(stems, int).astype(np.uint16)
+
+
+def stems_of(text: str) -> list[str]:
+    """Runs of letters and digits in any script, case folded. Russian and English ones are stemmed."""
+    return [_stem(word) for word in _WORD.findall(text.casefold().replace("\u0301", ""))]
+
+
+@functools.lru_cache(1 << 17)
+def _stem(word: str) -> str:
+    if word.isascii():
+        return _stemmer("english")(word)
+    return _stemmer("russian")(word.replace("ё", "е")) if re.fullmatch("[а-яё]+", word) else word
+
+
+@functools.cache
+def _stemmer(language: str) -> Callable[[str], str]:
+    from nltk.stem.snowball import SnowballStemmer  # a second to import, which most commands do without
+
+    return SnowballStemmer(language).stem

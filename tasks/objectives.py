@@ -1,0 +1,72 @@
+"""Our objectives as a step of a seqio Task."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from t5x_ru.data.batch import Lengths
+from t5x_ru.data.cache import Block, Contents
+from t5x_ru.data.encoding import Document, encode, in_chunks
+from t5x_ru.data.views import Noising
+from t5x_ru.errors import UserError
+from t5x_ru.objectives import make_objective
+from t5x_ru.objectives.marks import Marks
+from t5x_ru.tasks.vocabulary import SeqioVocabulary
+from t5x_ru.text.framing import Tokens
+
+
+class ObjectiveStep:
+    """Makes "inputs" and "targets" of the text in "targets". It comes last, after `tokenize`.
+
+    A run does not call it, but applies the same objective to the token cache.
+
+    >>> ObjectiveStep("span_corruption", mean_span=2)
+    """
+
+    def __init__(self, name: str, **settings: Any) -> None:
+        self.choice = {"name": name, **settings}
+        self._objective = make_objective(self.choice)
+
+    def __call__(
+        self,
+        dataset: tf.data.Dataset,
+        sequence_length: Mapping[str, int] | None,
+        output_features: Mapping[str, seqio.Feature],
+    ) -> tf.data.Dataset:
+        adapter = output_features["targets"].vocabulary
+        if not isinstance(adapter, SeqioVocabulary) or "inputs" not in (sequence_length or {}):
+            raise UserError(
+                "An objective needs sequence_length['inputs'] and a t5x_ru.tasks SeqioVocabulary."
+            )
+        objective, vocabulary, given = self._objective, adapter.vocabulary, dict(sequence_length or {})
+        framing = vocabulary.framing
+        derived = objective.target_room(given["inputs"] - framing.inputs.size) + framing.targets.size
+        lengths = Lengths(given["inputs"], given.get("targets", derived))
+        # A seqio example has no place for the encoder's labels.
+        if objective.masked_share:
+            objective = dataclasses.replace(objective, **{"masked_lm": 0.0})
+        view = Noising(framing, lengths, objective, Marks(vocabulary, vocabulary.size))
+        contents = Contents(summaries=False, sentences=objective.needs_sentences)
+        # A mapped function is where seqio hands out its seeds.
+        seeded = seqio.map_over_dataset(lambda row, seed: (row["targets_pretokenized"], seed), num_seeds=1)(
+            dataset
+        )
+
+        def examples() -> Iterator[dict[str, Tokens]]:
+            rows, again = itertools.tee(seeded.as_numpy_iterator())
+            for documents in in_chunks(Document(text.decode()) for text, _ in rows):
+                (_, seed), *_ = itertools.islice(again, len(documents))
+                chunk = encode(documents, vocabulary, contents)
+                for key in view.survey(Block(chunk, 0, len(chunk.arrays["documents"])))[0].tolist():
+                    example = view.example(chunk, key, [*np.array(seed).astype(np.uint32).tolist(), key[0]])
+                    yield {"inputs": example[0], "targets": example[1]}
+
+        tokens = tf.TensorSpec([None], tf.int32)
+        return tf.data.Dataset.from_generator(
+            examples, output_signature={"inputs": tokens, "targets": tokens}
+        )
