@@ -17,8 +17,10 @@ setup(
     install_requires=[
         "absl-py>=2",
         "charset-normalizer>=3.4",
+        "etils[epath]>=1.13",
         "filelock>=3.16",
         "flax>=0.12.8,<0.13",
+        "gcsfs>=2025.3",
         "gin-config>=0.5",
         "grain>=0.2.19",
         "huggingface-hub>=1.0",

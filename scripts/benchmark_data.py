@@ -33,7 +33,9 @@ def read_epoch(folder: Path, name: str) -> None:
     view = Noising(vocabulary.framing, lengths, objective, Marks(vocabulary, vocabulary.size))
     rows = Mixture([RowStream(cache.splits["train"], view, True, [0])], [1], lengths)
     count = rows.rows_per_epoch // 32 * 32
-    filled = sum(int((rows.batch(first, 32).input_segments > 0).sum()) for first in range(0, count, 32))
+    filled = sum(
+        int((rows.batch(range(first, first + 32)).input_segments > 0).sum()) for first in range(0, count, 32)
+    )
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     speed = f"{count / seconds:7,.0f} rows/s, inputs {filled / count / 512:.0%} full"
     print(f"  {name:16} {seconds:6.1f} s {peak:5.0f} MB {speed}")

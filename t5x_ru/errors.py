@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Names a cause and a remedy in one line. The command line prints it and exits with status 2."""
 
 
+class SharedError(UserError):
+    """One that every host of the job raises at the same point."""
+
+
 class TruncationWarning(UserWarning):
     """`count` of `total` inputs were longer than `limit` tokens, and lost their ends."""
 
@@ -26,6 +30,13 @@ class TruncationWarning(UserWarning):
 
 # By default Python would show the same counts only once. The user's own filters still come first.
 warnings.filterwarnings("always", category=TruncationWarning, append=True)
+
+
+def explain(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}; check the path, its permissions and the free space."
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

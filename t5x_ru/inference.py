@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from t5x_ru import hosts
 from t5x_ru.data.batch import Batch, Example, Lengths, fill_rows, make_batch
 from t5x_ru.decoding.beam_search import beam_search
 from t5x_ru.decoding.interface import Hypotheses
@@ -91,11 +92,15 @@ class Runner:
             yield order[start : start + rows], rows, _bucket(lengths[order[start]])
 
     def _run(self, program: Callable, arrays: tuple, **static: Any) -> Any:
+        """Every host has all the rows, runs its own, and gets all the results."""
+        placed = hosts.spread(
+            arrays,
+            sharding_of(self.mesh, "batch"),
+            lambda index: jax.tree.map(lambda part: part[index], arrays),
+        )
         with jax.set_mesh(self.mesh):
-            placed = jax.device_put(arrays, sharding_of(self.mesh, "batch"))
-            return jax.device_get(
-                program(self.parameters, *placed, config=self.config, compute=self.compute, **static)
-            )
+            results = program(self.parameters, *placed, config=self.config, compute=self.compute, **static)
+        return hosts.collect(results)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "compute", "options"))

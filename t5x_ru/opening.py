@@ -3,10 +3,14 @@
 import logging
 from pathlib import Path
 
+from t5x_ru.buckets import in_bucket, locate
 from t5x_ru.errors import UserError
 from t5x_ru.hub.download import download
+from t5x_ru.hub.families import complete_settings, read_config
 from t5x_ru.hub.loading import CONFIG_FILE, open_hub_folder
+from t5x_ru.models.config import ModelConfig
 from t5x_ru.saved_model import SavedModel
+from t5x_ru.storage import read_json
 from t5x_ru.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -14,7 +18,9 @@ log = logging.getLogger(__name__)
 
 def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
     """Reads the configuration and the vocabulary. No code from the model is ever run."""
-    path = Path(model).expanduser()
+    path = locate(model)
+    if in_bucket(path) and not RunFolder.around(path):
+        raise UserError(f"{model} is not a run folder, the only model read from a bucket; check the path.")
     if not path.exists():
         return open_hub_folder(download(str(model), revision), str(model))
     if revision is not None:
@@ -32,3 +38,11 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
             f"{model} is a checkpoint outside its run; put it back, or copy the whole run folder."
         )
     raise UserError(f"{model} is not a model; give a run folder, a folder with {CONFIG_FILE}, or a hub name.")
+
+
+def open_config(model: str, revision: str | None = None) -> ModelConfig:
+    """The model's shape. Of one on the hub, no weights are fetched."""
+    if in_bucket(model) or locate(model).exists():
+        return open_model(model, revision).config
+    folder = download(model, revision, weights=False)
+    return read_config(complete_settings(read_json(folder / CONFIG_FILE), model), {})

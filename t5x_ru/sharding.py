@@ -1,10 +1,12 @@
 """The device mesh, and the one table from logical axes to its axes."""
 
+import collections
 import logging
 import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -25,6 +27,24 @@ MESH_AXES: dict[str, tuple[str, ...]] = {
 def make_mesh(shape: Mapping[str, int] = DEFAULT_MESH, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """Lays the devices out as `shape` says. One axis may be -1, to take those that are left."""
     devices = devices or jax.devices()
+    grid = arrange(mesh_sizes(shape, len(devices)), devices)
+    return Mesh(grid, tuple(DEFAULT_MESH), axis_types=(AxisType.Auto,) * 3)
+
+
+def arrange(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """Follows the hardware's links. The slow ones, between slices or GPU hosts, get the first axes."""
+    slices = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(slices) == 1 or len(set(slices.values())) > 1:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in sizes:
+        across.append(math.gcd(size, len(slices) // math.prod(across)))
+    within = [size // part for size, part in zip(sizes, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
+def mesh_sizes(shape: Mapping[str, int], devices: int) -> list[int]:
+    """Of the axes data, fsdp and tensor."""
     if not isinstance(shape, Mapping):
         raise UserError(f"MESH must be a dictionary like {DEFAULT_MESH}, not {shape!r}.")
     for axis, size in shape.items():
@@ -34,13 +54,11 @@ def make_mesh(shape: Mapping[str, int] = DEFAULT_MESH, devices: Sequence[jax.Dev
     sizes = {"data": 1 if -1 in shape.values() else -1, "fsdp": 1, "tensor": 1} | dict(shape)
     if list(sizes.values()).count(-1) > 1:
         raise UserError(f"Only one axis of MESH may be -1, and {dict(shape)} has more.")
-    left = len(devices) // abs(math.prod(sizes.values()))
+    left = devices // abs(math.prod(sizes.values()))
     grid = [left if size == -1 else size for size in sizes.values()]
-    if math.prod(grid) != len(devices):
-        raise UserError(
-            f"MESH {dict(shape)} does not fit {len(devices)} device(s); its product must equal that."
-        )
-    return Mesh(mesh_utils.create_device_mesh(grid, devices), tuple(sizes), axis_types=(AxisType.Auto,) * 3)
+    if math.prod(grid) != devices:
+        raise UserError(f"MESH {dict(shape)} does not fit {devices} device(s); its product must equal that.")
+    return grid
 
 
 def host_mesh() -> Mesh:
@@ -53,12 +71,14 @@ def shard_count(mesh: Mesh, axis: str) -> int:
 
 
 def divisible_axes(mesh: Mesh, sizes: Mapping[str, int]) -> set[str]:
-    """The logical axes that the mesh can split. The others are replicated, with a notice."""
-    uneven = {axis for axis, size in sizes.items() if size % shard_count(mesh, axis)}
-    for axis in sorted(uneven):
+    """The logical axes that the mesh can split. The others are replicated."""
+    return {axis for axis, size in sizes.items() if size % shard_count(mesh, axis) == 0}
+
+
+def note_replicated(mesh: Mesh, sizes: Mapping[str, int]) -> None:
+    for axis in sorted(sizes.keys() - divisible_axes(mesh, sizes)):
         message = "The model's %s axis (%d) does not divide over %d devices, so each holds all of it."
         log.warning(message, axis, sizes[axis], shard_count(mesh, axis))
-    return sizes.keys() - uneven
 
 
 def sharding_of(mesh: Mesh, *axes: str | None) -> NamedSharding:

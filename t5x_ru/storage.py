@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from t5x_ru.buckets import in_bucket
 from t5x_ru.errors import UserError
 
 
@@ -46,10 +47,17 @@ def staged_folder(destination: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
+    if in_bucket(path):
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = _sibling(path)
     try:
-        staging.write_bytes(content.encode() if isinstance(content, str) else content)
+        with staging.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from t5x_ru.models.config import Compute
 from t5x_ru.models.parameters import parameter_shapes
 from t5x_ru.opening import open_model
 from t5x_ru.saved_model import SavedModel
-from t5x_ru.sharding import DEFAULT_MESH, make_mesh
+from t5x_ru.sharding import DEFAULT_MESH, make_mesh, note_replicated
 from t5x_ru.text.reading import clean_text
 
 
@@ -43,6 +43,7 @@ class Summarizer:
         cache_compiled_programs()
         devices = make_mesh(mesh)
         compute = Compute.for_mesh(devices, dtype)
+        note_replicated(devices, saved.config.axis_sizes)
         self.saved = saved
         parameters = saved.read_parameters(parameter_shapes(saved.config, devices))
         self._runner = Runner(saved.config, parameters, devices, compute)

@@ -1,7 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from t5x_ru.buckets import is_address
 
 if TYPE_CHECKING:
     from t5x_ru.data.sources import Source
@@ -22,6 +25,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
     return int(text)
+
+
+def local_path(text: str) -> Path:
+    if is_address(text):
+        raise argparse.ArgumentTypeError(f"needs a local path, not {text}; copy it afterwards")
+    return Path(text)
 
 
 def add_layout(parser: argparse.ArgumentParser) -> None:

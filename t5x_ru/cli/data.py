@@ -6,8 +6,9 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from t5x_ru.buckets import locate
 from t5x_ru.cli import arguments
-from t5x_ru.cli.arguments import Commands, add_command, positive
+from t5x_ru.cli.arguments import Commands, add_command, local_path, positive
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,10 @@ def register(commands: Commands) -> None:
     arguments.add_revision(parser)
     parser.add_argument("--prefix", metavar="TEXT", help="put before every document (default: the model's)")
     parser.add_argument(
-        "--out", required=True, type=Path, metavar="DIR", help="the same command resumes a build there"
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="may be gs://BUCKET/FOLDER; the same command resumes there",
     )
     parser.add_argument(
         "--text-only", action="store_true", help="for pretraining: every text, and no summaries"
@@ -47,13 +51,13 @@ def register(commands: Commands) -> None:
         metavar="N",
         help="of each; at most a tenth (default: 1000)",
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--out", required=True, type=local_path, metavar="DIR")
     arguments.add_layout(parser)
 
     parser = add_command(
         actions, "synthetic", "write synthetic Russian news briefs, for trying things", synthetic
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--out", required=True, type=local_path, metavar="DIR")
 
 
 def cache(options: argparse.Namespace) -> None:
@@ -61,6 +65,7 @@ def cache(options: argparse.Namespace) -> None:
     from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
     from t5x_ru.text.vocabulary import Vocabulary
 
+    out = locate(options.out)
     if options.init is None:
         vocabulary, prefix = Vocabulary.load(options.vocab), ""
     else:
@@ -69,7 +74,7 @@ def cache(options: argparse.Namespace) -> None:
         saved = open_model(options.init, options.revision)
         vocabulary, prefix = saved.vocabulary, saved.prefix
     prefix = prefix if options.prefix is None else options.prefix
-    source, out = arguments.source_of(options), options.out.expanduser()
+    source = arguments.source_of(options)
     summaries = not options.text_only and (options.target_field is not None or source.has_summaries())
     prefix = prefix if summaries else ""
     sentences = not (options.no_sentences or prefix or (options.task and summaries))

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_revision
+from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_revision, local_path
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def register(commands: Commands) -> None:
     parser = add_command(commands, "export", "write a model as a folder that transformers opens", run)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("out", type=Path, metavar="OUT_DIR")
+    parser.add_argument("out", type=local_path, metavar="OUT_DIR")
     add_revision(parser)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: as the model is stored")
     parser.add_argument(

@@ -6,11 +6,13 @@ import dataclasses
 import itertools
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5x_ru.cli.arguments import add_languages, add_revision, given, positive
+from t5x_ru.cli.cluster import add_cluster
 from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
 from t5x_ru.errors import TruncationWarning
 
@@ -35,6 +37,9 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
         "--max-input-tokens", type=positive, metavar="N", help="cut documents (default: the model's)"
     )
     group.add_argument("--batch-size", type=positive, metavar="N", help="documents decoded together")
+    group.add_argument(
+        "--mesh", type=_mesh, metavar="AXES", help="split a large model, as in fsdp=2,tensor=4"
+    )
     group.add_argument("--seed", type=int, metavar="N", help="for sampling")
     group = parser.add_argument_group(
         "decoding", "As in transformers. The defaults are the model's own; null switches one off."
@@ -44,6 +49,8 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             flag, type=_value, default=argparse.SUPPRESS, metavar="X", help=field.metadata["help"]
         )
+
+    add_cluster(parser)
 
 
 def complete_switches(arguments: Sequence[str]) -> list[str]:
@@ -61,10 +68,13 @@ def generator(
     options: argparse.Namespace, total: int, fields: Sequence[str] = ()
 ) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
     """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
+    from t5x_ru import hosts
     from t5x_ru.progress import progress_bar
     from t5x_ru.summarizer import Summarizer
 
-    model = Summarizer.load(options.model, **given(options, "revision", "src_lang", "tgt_lang", "dtype"))
+    with hosts.together():
+        choices = given(options, "revision", "src_lang", "tgt_lang", "dtype", "mesh")
+        model = Summarizer.load(options.model, **choices)
     for field, usual in ("source_field", "text"), ("target_field", "summary"):
         trained = model.saved.training.get(field, usual)
         if field in fields and getattr(options, field) is None and trained != usual:
@@ -106,6 +116,12 @@ def generator(
             total,
             steps,
         )
+
+
+def _mesh(text: str) -> dict[str, int]:
+    if not re.fullmatch(r"\w+=-?\d+(,\w+=-?\d+)*", text := text.replace(" ", "")):
+        raise argparse.ArgumentTypeError(f"needs sizes like fsdp=2,tensor=4, not {text!r}")
+    return {axis: int(size) for axis, size in (pair.split("=") for pair in text.split(","))}
 
 
 def _value(text: str) -> Any:

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from t5x_ru.cli import data, evaluate, export, listing, summarize, training, vocab
+from t5x_ru.cli import data, evaluate, export, listing, plan, summarize, training, vocab
+from t5x_ru.cli.cluster import joined
 from t5x_ru.cli.generation import complete_switches
 from t5x_ru.environment import keep_tensorflow_offline
-from t5x_ru.errors import UserError, suggest
+from t5x_ru.errors import UserError, explain, suggest
 from t5x_ru.packaged import CONFIG_FOLDER
 
 
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         options = _parse(sys.argv[1:] if arguments is None else arguments)
-        with _notices():
+        with _notices(), joined(options):
             options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
@@ -47,16 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as interruption:
         return 128 + getattr(interruption, "number", signal.SIGINT)
-    except UserError as error:
-        return _fail(str(error))
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{place}{error.strerror or error}; check the path, its permissions and the free space.")
+    except (UserError, OSError) as error:
+        return _fail(explain(error))
     except RuntimeError as error:
         if not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         return _fail(
-            "The device is out of memory; raise NUM_MICROBATCHES in training, or lower --batch-size."
+            "The device is out of memory; in training see `t5x-ru plan`, and otherwise lower --batch-size."
         )
     return 0
 
@@ -64,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="t5x-ru", description="Train and run abstractive summarizers, Russian first.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in training, summarize, evaluate, export, vocab, data, listing:
+    for module in training, plan, summarize, evaluate, export, vocab, data, listing:
         module.register(commands)
     arguments, bindings = training.split_bindings(complete_switches(arguments))
     options, unknown = parser.parse_known_args(arguments)

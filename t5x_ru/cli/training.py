@@ -4,6 +4,7 @@ import argparse
 import logging
 import shlex
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from t5x_ru.cli.arguments import (
     MODEL_HELP,
@@ -15,7 +16,11 @@ from t5x_ru.cli.arguments import (
     given,
     positive,
 )
+from t5x_ru.cli.cluster import add_cluster
 from t5x_ru.errors import UserError
+
+if TYPE_CHECKING:
+    from t5x_ru.training.configuration import Request
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +46,17 @@ _MACROS = {
 
 
 def register(commands: Commands) -> None:
-    _register(commands, "pretrain", "train a model on plain text, or resume its run", "1")
-    _register(commands, "finetune", "train a summarizer, or resume its run", "10 from scratch, 3 with --init")
+    for command, purpose, epochs in (
+        ("pretrain", "train a model on plain text, or resume its run", "1"),
+        ("finetune", "train a summarizer, or resume its run", "10 from scratch, 3 with --init"),
+    ):
+        parser = add_command(commands, command, purpose, run)
+        parser.set_defaults(command=command)
+        add_run(parser, epochs)
+        add_cluster(parser)
 
 
-def _register(commands: Commands, command: str, purpose: str, epochs: str) -> None:
-    parser = add_command(commands, command, purpose, run)
-    parser.set_defaults(command=command)
+def add_run(parser: argparse.ArgumentParser, epochs: str) -> None:
     parser.epilog = (
         "--gin.NAME=VALUE sets any other setting, as in --gin.BATCH_SIZE=16; `t5x-ru list --show "
         "runs/finetune.gin` explains them all."
@@ -66,7 +75,7 @@ def _register(commands: Commands, command: str, purpose: str, epochs: str) -> No
     start.add_argument("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
     add_revision(parser)
     add_languages(parser)
-    parser.add_argument("--out", metavar="DIR", help="the run folder")
+    parser.add_argument("--out", metavar="DIR", help="the run folder; may be gs://BUCKET/FOLDER")
     length = parser.add_mutually_exclusive_group()
     length.add_argument(
         "--steps", type=positive, metavar="N", help="of the whole run, those already done included"
@@ -89,12 +98,22 @@ def split_bindings(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]
     return others, bindings
 
 
-def run(options: argparse.Namespace) -> None:
+def request_of(options: argparse.Namespace) -> "Request":
     from t5x_ru.training.configuration import read_request
-    from t5x_ru.training.loop import describe_metrics, train
 
     flags = {_MACROS[name]: value for name, value in given(options, *_MACROS).items()}
-    folder = train(read_request(options.gin_file, options.bindings, flags, options.command))
+    return read_request(options.gin_file, options.bindings, flags, options.command)
+
+
+def run(options: argparse.Namespace) -> None:
+    from t5x_ru import hosts
+    from t5x_ru.training.loop import describe_metrics, train
+
+    with hosts.together():
+        request = request_of(options)
+    folder = train(request)
+    if not hosts.is_first():
+        return
     if (best := folder.chosen()).metrics:
         log.info("The best checkpoint is that of step %d: %s.", best.step, describe_metrics(best.metrics))
     following = {

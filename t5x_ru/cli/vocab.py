@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from t5x_ru.cli.arguments import (
     MODEL_HELP,
@@ -10,6 +9,7 @@ from t5x_ru.cli.arguments import (
     add_command,
     add_revision,
     add_source,
+    local_path,
     positive,
     source_of,
 )
@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--size", type=positive, default=32_000, metavar="N", help="ids in all (default: 32000)"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE")
+    parser.add_argument("--out", required=True, type=local_path, metavar="FILE")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
     parser = add_command(actions, "trim", "cut a multilingual model to the pieces that a corpus uses", trim)
@@ -37,7 +37,9 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--size", type=positive, default=30_000, metavar="N", help="most ids (default: 30000)"
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new Hugging Face folder")
+    parser.add_argument(
+        "--out", required=True, type=local_path, metavar="DIR", help="a new Hugging Face folder"
+    )
 
 
 def train(options: argparse.Namespace) -> None:

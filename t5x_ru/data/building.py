@@ -10,12 +10,14 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
+from t5x_ru.buckets import in_bucket, names_in
 from t5x_ru.data.cache import COLUMNS, FORMAT_VERSION, MANIFEST_FILE, RECIPE_FILE, Contents, stored_type
 from t5x_ru.data.encoding import Chunk, Document, Encoder, is_blank
 from t5x_ru.errors import UserError
@@ -59,7 +61,8 @@ class Recipe:
 def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
     """Builds what one of `parts` shares of the files lacks. Returns how many files are still to do."""
     _claim(folder, recipe)
-    share = [file for file in recipe.files[part::parts] if not _is_done(_finished_shards(folder, file))]
+    share = recipe.files[part::parts]
+    share = [file for file, shards in zip(share, _survey(folder, share), strict=True) if not _is_done(shards)]
     for check in filter(None, (file.check for file in share)):
         check()
     with (
@@ -67,11 +70,13 @@ def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
         progress_bar("Tokenizing files", len(share)) as advance,
     ):
         for file in share:
-            with filelock.FileLock(folder / f".{file.split}-{file.number}.lock"):
+            # In a bucket, two builders of one file would write the same objects, each whole.
+            lock = folder / f".{file.split}-{file.number}.lock"
+            with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(lock):
                 _build_file(folder, file, recipe, encoder, advance)
             advance(1)
 
-    shards = [_finished_shards(folder, file) for file in recipe.files]
+    shards = _survey(folder, recipe.files)
     if missing := sum(not _is_done(entries) for entries in shards):
         return missing
     splits: dict[str, list[dict[str, Any]]] = {}
@@ -88,7 +93,7 @@ def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
 
 def _claim(folder: Path, recipe: Recipe) -> None:
     # Listed first: the recipe is written before anything else, so what another builder adds comes with it.
-    occupied = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
+    occupied = any(not name.startswith(".") for name in names_in(folder))
     if not (folder / RECIPE_FILE).is_file():
         if occupied:
             raise UserError(f"{folder} already exists; choose a new folder for the cache.")
@@ -103,7 +108,13 @@ def _shard_name(file: SourceFile, index: int) -> str:
 
 def _finished_shards(folder: Path, file: SourceFile) -> list[dict[str, Any]]:
     paths = (folder / f"{_shard_name(file, index)}.json" for index in itertools.count())
-    return [read_json(path) for path in itertools.takewhile(Path.is_file, paths)]
+    return [read_json(path) for path in itertools.takewhile(lambda path: path.exists(), paths)]
+
+
+def _survey(folder: Path, files: Sequence[SourceFile]) -> list[list[dict[str, Any]]]:
+    """The finished shards of each file. There may be thousands, each a request away."""
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(lambda file: _finished_shards(folder, file), files))
 
 
 def _is_done(shards: list[dict[str, Any]]) -> bool:
@@ -139,7 +150,9 @@ def _write_shard(
     ends = {table: np.zeros((1, width), int) for table, width in COLUMNS.items()}
     digest, count, rows, last = hashlib.sha256(), 0, 0, True
     with contextlib.ExitStack() as stack:
-        files = {array: stack.enter_context(Path(f"{stem}.{array}").open("wb")) for array in _ARRAYS}
+        files = {
+            array: stack.enter_context((stem.parent / f"{stem.name}.{array}").open("wb")) for array in _ARRAYS
+        }
 
         def append(array: str, values: np.ndarray) -> None:
             content = values.astype(stored_type(array, recipe.vocabulary.size)).tobytes()

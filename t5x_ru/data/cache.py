@@ -16,13 +16,15 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from jaxtyping import Int
 
+from t5x_ru.buckets import file_sizes, in_bucket, read_range
+from t5x_ru.data.fetching import FetchedBlock, Fetcher
 from t5x_ru.errors import UserError
 from t5x_ru.storage import read_versioned
 from t5x_ru.text.vocabulary import Vocabulary
@@ -55,10 +57,13 @@ class StoredShard:
     vocab_size: int
 
     def read(self, array: str, start: int, stop: int) -> Int[np.ndarray, "rows *columns"]:
+        return self.read_narrow(array, start, stop).astype(np.int64)
+
+    def read_narrow(self, array: str, start: int, stop: int) -> Int[np.ndarray, "rows *columns"]:
+        """In the stored type."""
         dtype, width = stored_type(array, self.vocab_size), COLUMNS.get(array, 1)
-        with open(f"{self.stem}.{array}", "rb", buffering=0) as file:  # noqa: PTH123 (read for every example)
-            file.seek(start * width * dtype.itemsize)
-            values = np.frombuffer(file.read((stop - start) * width * dtype.itemsize), dtype).astype(np.int64)
+        size = width * dtype.itemsize
+        values = np.frombuffer(read_range(f"{self.stem}.{array}", int(start) * size, int(stop) * size), dtype)
         return values.reshape(-1, width) if width > 1 else values
 
 
@@ -94,13 +99,25 @@ class CachedSplit:
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
-        blocks = []
+        blocks, remote = [], in_bucket(self.folder)
         for entry in self.shards:
             shard, count = StoredShard(self.folder / entry["name"], self.vocab_size), entry["documents"]
             # Of equal size, so that the last is not too short to fill a row.
             bounds = np.linspace(0, count, -(-count // BLOCK_DOCUMENTS) + 1).round().astype(int).tolist()
-            blocks += [Block(shard, *pair) for pair in itertools.pairwise(bounds)]
+            blocks += [
+                Block(FetchedBlock(shard.read_narrow, *pair, self._fetcher) if remote else shard, *pair)
+                for pair in itertools.pairwise(bounds)
+            ]
         return blocks
+
+    def expect(self, blocks: Iterable[int]) -> None:
+        """Says which blocks will soon be read. Those in a bucket start on their way."""
+        if in_bucket(self.folder):
+            self._fetcher.fetch_ahead(cast(FetchedBlock, self.blocks[index].shard) for index in blocks)
+
+    @functools.cached_property
+    def _fetcher(self) -> Fetcher:
+        return Fetcher()
 
     def lengths(self) -> Int[np.ndarray, "documents 2"]:
         """Of each document and its summary."""
@@ -108,7 +125,7 @@ class CachedSplit:
 
     def texts(self) -> Iterator[tuple[str, str]]:
         for shard in self.shards:
-            with (self.folder / f"{shard['name']}.texts").open(encoding="utf-8", newline="\n") as file:
+            with (self.folder / f"{shard['name']}.texts").open("rb") as file:
                 yield from (tuple(json.loads(line)) for line in file)
 
 
@@ -124,10 +141,11 @@ class TokenCache:
             name: CachedSplit(folder, manifest["vocab_size"], self.contents.summaries, shards)
             for name, shards in manifest["splits"].items()
         }
+        sizes = file_sizes(folder)
         for shard in (shard for split in self.splits.values() for shard in split.shards):
             for array, size in shard["bytes"].items():
-                if not (path := folder / f"{shard['name']}.{array}").is_file() or path.stat().st_size != size:
-                    raise UserError(f"{path} is missing or cut off; copy or build {folder} anew.")
+                if sizes.get(name := f"{shard['name']}.{array}") != size:
+                    raise UserError(f"{folder / name} is missing or cut off; copy or build {folder} anew.")
 
     @staticmethod
     def is_at(path: Path) -> bool:

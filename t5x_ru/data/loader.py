@@ -1,28 +1,45 @@
 """Makes the batches of coming steps with Grain, and has them on the devices before they are needed."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grain
 import jax
+import numpy as np
 
-from t5x_ru.data.batch import Batch
+from t5x_ru import hosts
+from t5x_ru.data.batch import Batch, Lengths, make_batch
 from t5x_ru.data.mixing import Mixture
+from t5x_ru.data.stream import Cursor
 from t5x_ru.sharding import sharding_of
+
+
+def batch_shapes(
+    rows: int, microbatches: int, lengths: Lengths, masks: int, mesh: jax.sharding.Mesh
+) -> Batch:
+    """A step's arrays are [microbatch, row, length], with the rows spread over the devices."""
+    shape, sharding = (microbatches, rows // microbatches), sharding_of(mesh, None, "batch")
+    return jax.tree.map(
+        lambda part: jax.ShapeDtypeStruct(shape + part.shape[1:], part.dtype, sharding=sharding),
+        make_batch([[]], lengths, masks),
+    )
 
 
 @contextlib.contextmanager
 def prefetched_batches(
-    stream: Mixture, steps: range, rows: int, microbatches: int, mesh: jax.sharding.Mesh
-) -> Iterator[Iterator[Batch]]:
-    """Yields the batches of `steps`, counted from 0. Their arrays are [microbatch, row, length]."""
-    sharding = sharding_of(mesh, None, "batch")
+    stream: Mixture, steps: range, batch_of: Callable[[int], int], shapes: Batch
+) -> Iterator[Iterator[tuple[Batch, list[Cursor]]]]:
+    """Yields each step's batch, and where the stream then stands. A host makes only its own rows."""
+    grid = shapes.inputs.shape[:2]
+    offsets = np.arange(np.prod(grid)).reshape(grid)
 
-    def load(step: int) -> Batch:
-        batch = stream.batch(step * rows, rows)
-        return jax.device_put(
-            jax.tree.map(lambda part: part.reshape(microbatches, -1, *part.shape[1:]), batch), sharding
-        )
+    def load(step: int) -> tuple[Batch, list[Cursor]]:
+        def own_rows(index: tuple[slice, ...]) -> Batch:
+            positions = (batch_of(step) - 1) * offsets.size + offsets[index]
+            rows = stream.batch(positions.ravel().tolist())
+            return jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), rows)
+
+        return hosts.spread(shapes, shapes.inputs.sharding, own_rows), stream.cursors
 
     dataset = grain.MapDataset.range(steps.start, steps.stop).map(load)
     batches = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

@@ -1,11 +1,11 @@
 """Interleaves the rows of several streams at fixed rates. A row still depends only on its position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from t5x_ru.data.batch import Batch, Example, Lengths, make_batch
-from t5x_ru.data.stream import RowStream
+from t5x_ru.data.stream import Cursor, RowStream
 
 _PERIOD = 100_000  # rows after which the pattern repeats; a rate is exact to one of them
 
@@ -15,7 +15,7 @@ class Mixture:
         self, streams: Sequence[RowStream], rates: Sequence[float], lengths: Lengths, masks: int = 0
     ) -> None:
         """`masks` is the most tokens of a row that the encoder predicts."""
-        self._streams, self.lengths, self._masks = streams, lengths, masks
+        self._streams, self.lengths, self.masks = streams, lengths, masks
         self._counts = np.maximum(np.round(_PERIOD * np.divide(rates, sum(rates))), 1).astype(int)
         self._ranks = np.concatenate([np.arange(count) for count in self._counts])
         self._owners = np.repeat(np.arange(len(rates)), self._counts)
@@ -28,7 +28,13 @@ class Mixture:
         owner, rank = self._owners[self._order[offset]], self._ranks[self._order[offset]]
         return self._streams[owner].row(int(period * self._counts[owner] + rank))
 
-    def batch(self, start: int, count: int) -> Batch:
-        return make_batch(
-            [self.row(position) for position in range(start, start + count)], self.lengths, self._masks
-        )
+    def batch(self, positions: Iterable[int]) -> Batch:
+        return make_batch([self.row(position) for position in positions], self.lengths, self.masks)
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [stream.cursor for stream in self._streams]
+
+    def seek(self, cursors: Sequence[Sequence[int]]) -> None:
+        for stream, cursor in zip(self._streams, cursors, strict=False):
+            stream.seek(Cursor(*cursor))

@@ -7,6 +7,8 @@ import hashlib
 import importlib
 import itertools
 import logging
+import math
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from t5x_ru.buckets import in_bucket, locate
 from t5x_ru.data.building import Recipe, SourceFile, build
 from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
 from t5x_ru.data.encoding import Document
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 _READING_VERSION = 1  # raise it when the same files would give other text, so that old caches are not found
 _MOST_FILES_UNASKED = 100  # of a task: beyond it lie hundreds of gigabytes
 _GROUP_BYTES = 1 << 20
+_MOST_SHARED_FILES, _MOST_SHARED_BYTES = 4, 500 * 10**6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +53,15 @@ class Source:
         return str(self.data or self.task)
 
     def built_cache(self) -> TokenCache | None:
-        folder = Path(self.data).expanduser() if self.data else None
-        return TokenCache(folder) if folder and TokenCache.is_at(folder) else None
+        folder = locate(self.data) if self.data else None
+        if folder and TokenCache.is_at(folder):
+            return TokenCache(folder)
+        if folder and in_bucket(folder):
+            raise UserError(
+                f"{self} is not a token cache, the only data read from a bucket; build one there with "
+                "`t5x-ru data cache`."
+            )
+        return None
 
     def members(self) -> list[tuple["Source", float]]:
         """The tasks of a seqio Mixture, with their rates. Any other source is its own only member."""
@@ -76,8 +87,17 @@ class Source:
         rows = read_rows([path], self.layout.encoding) if is_table(path, self.layout.encoding) else iter(())
         return any(row.has(self.layout.target_field) for row in itertools.islice(rows, 1000))
 
-    def cache(self, vocabulary: Vocabulary, contents: Contents) -> TokenCache:
-        """The built cache that the source is, or one among our own, which unchanged files reuse."""
+    def cache(
+        self,
+        vocabulary: Vocabulary,
+        contents: Contents,
+        model_flags: Sequence[str] = (),
+        shared: bool = False,
+    ) -> TokenCache:
+        """The built cache that the source is, or one among our own, which unchanged files reuse.
+
+        A job that is `shared` between hosts costs too much to wait for more than a small one.
+        """
         if self.task_dir and not self.task:
             log.warning("--task-dir has no effect on %s, which is not a task.", self)
         if cache := self.built_cache():
@@ -85,13 +105,12 @@ class Source:
                 log.warning("--max-shards has no effect on the built cache %s; all of it is used.", self)
             self._require_fit(cache, vocabulary, contents)
             return cache
+        if shared and self.data and self._bytes() > _MOST_SHARED_BYTES:
+            raise self._too_large(f"holds {self._bytes() / 1e6:,.0f} MB", contents, model_flags)
         recipe, home = self.recipe(vocabulary, contents), cache_home() / "tokens"
-        if self.task and len(recipe.files) > _MOST_FILES_UNASKED and not self.max_shards:
-            raise UserError(
-                f"{self} has {len(recipe.files)} files, too many to tokenize while a run waits; take the "
-                "first few with --max-shards N, or build them all with "
-                f"`t5x-ru data cache --task {self}` and give that as --data."
-            )
+        most = _MOST_SHARED_FILES if shared else math.inf if self.max_shards else _MOST_FILES_UNASKED
+        if self.task and len(recipe.files) > most:
+            raise self._too_large(f"has {len(recipe.files)} files", contents, model_flags)
         if recipe.identity is None:
             return _build_anew(recipe, home)
         if not (home / recipe.key / MANIFEST_FILE).is_file():
@@ -149,6 +168,30 @@ class Source:
                 f"{self} is a token cache, which keeps no training text; give the files themselves."
             )
         return read_texts(training_files(str(self))[: self.max_shards], self.layout)
+
+    def _bytes(self) -> int:
+        """Of its text, roughly: gzip packs text to about a quarter."""
+        paths = (path for paths in find_splits(str(self)).values() for path in paths[: self.max_shards])
+        return sum(path.stat().st_size * (4 if path.suffix == ".gz" else 1) for path in paths)
+
+    def _too_large(self, size: str, contents: Contents, model_flags: Sequence[str]) -> UserError:
+        usual, layout = dataclasses.asdict(Layout()), dataclasses.asdict(self.layout)
+        flags = {
+            "data": self.data,
+            "task": self.task,
+            "task_dir": self.task_dir,
+            "max_shards": self.max_shards,
+        }
+        flags |= {name: value for name, value in layout.items() if value != usual[name]}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+        words += [f"--module-import={module}" for module in self.modules]
+        words += [f"--prefix={contents.prefix}" if contents.summaries else "--text-only"]
+        words += ["--no-sentences"] * (not contents.sentences)
+        return UserError(
+            f"{self} {size}, too much to tokenize while a run waits; take a part with --max-shards N, or run "
+            f"`t5x-ru data cache {shlex.join([*words, *model_flags])} --out CACHE` on any CPU machine, "
+            "and give --data CACHE."
+        )
 
     def _bridge(self) -> ModuleType:
         bridge = load_tasks(self.modules)

@@ -5,8 +5,8 @@ Each epoch deals the blocks into windows and shuffles the rows of each. A positi
 stored lengths of the windows up to it, and only one window's part of the cache is in use at a time.
 """
 
-import bisect
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -19,35 +19,65 @@ from t5x_ru.data.views import Keys, View
 WINDOW_BLOCKS = 256  # changing it would change the batches of runs that resume
 
 
+class Cursor(NamedTuple):
+    """A window, and the position of its first row. A checkpoint keeps one, so resuming counts nothing."""
+
+    epoch: int = 0
+    window: int = 0
+    start: int = 0
+
+
 class RowStream:
     def __init__(self, split: CachedSplit, view: View, packed: bool, seed: list[int]) -> None:
-        self._blocks, self._view, self._packed, self._seed = split.blocks, view, packed, seed
+        self._split, self._blocks, self._view, self._packed, self._seed = (
+            split,
+            split.blocks,
+            view,
+            packed,
+            seed,
+        )
         self._block = functools.lru_cache(2 * WINDOW_BLOCKS)(self._pack_block)
-        self._count = functools.cache(lambda block: len(self._block(block)[1]) - 1)
         self._epoch = functools.lru_cache(2)(self._deal_blocks)
+        self._counts = functools.lru_cache(4)(self._count_rows)
         self._window = functools.lru_cache(2)(self._shuffle_window)
-        self._total: int | None = None  # rows of an epoch, once one has been gone through
-        first = self._epoch(0)[0][0] if self._blocks else []
+        self._visited = [Cursor()]  # the last few, since a batch may straddle windows
+        first = self._counts(0, 0) if self._blocks else []
         # Exact for a split of one window, and otherwise judged by the first.
-        self.rows_per_epoch = sum(map(self._count, first)) * len(self._blocks) // max(len(first), 1)
+        self.rows_per_epoch = sum(first) * len(self._blocks) // max(len(first), 1)
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._visited[-1]
+
+    def seek(self, cursor: Cursor) -> None:
+        """Only saves time: rows are the same with or without it."""
+        self._visited = [cursor]
 
     def row(self, position: int) -> list[Example]:
-        epoch, window, offset = self._locate(position)
-        block, row = self._window(epoch, window)[offset].tolist()
+        epoch, window, start = self._locate(position)
+        block, row = self._window(epoch, window)[position - start].tolist()
         keys, bounds = self._block(block)
         shard, examples = self._blocks[block].shard, keys[bounds[row] : bounds[row + 1]].tolist()
         return [self._view.example(shard, key, [*self._seed, epoch, block, key[0]]) for key in examples]
 
-    def _locate(self, position: int) -> tuple[int, int, int]:
-        epoch, offset = divmod(position, self._total) if self._total else (0, position)
-        windows, starts = self._epoch(epoch)
-        while starts[-1] <= offset:
-            if len(starts) > len(windows):
-                self._total = starts[-1]
-                return self._locate(position)
-            starts.append(starts[-1] + sum(map(self._count, windows[len(starts) - 1])))
-        window = bisect.bisect_right(starts, offset) - 1
-        return epoch, window, offset - starts[window]
+    def _locate(self, position: int) -> Cursor:
+        if len(self._blocks) <= WINDOW_BLOCKS:
+            return Cursor(position // self.rows_per_epoch, 0, position - position % self.rows_per_epoch)
+        cursor = next((one for one in reversed(self._visited) if one.start <= position), Cursor())
+        while position >= (end := cursor.start + sum(self._counts(*cursor[:2]))):
+            cursor = Cursor(*self._after(*cursor[:2]), end)
+            if cursor > self.cursor:
+                self._visited = [*self._visited[-3:], cursor]
+        return cursor
+
+    def _after(self, epoch: int, window: int) -> tuple[int, int]:
+        return (epoch, window + 1) if window + 1 < len(self._epoch(epoch)) else (epoch + 1, 0)
+
+    def _count_rows(self, epoch: int, window: int) -> list[int]:
+        first, *others = blocks = self._epoch(epoch)[window]
+        self._block(first)  # shows the split which arrays the others will be asked for
+        self._split.expect(others)
+        return [len(self._block(block)[1]) - 1 for block in blocks]
 
     def _pack_block(self, block: int) -> tuple[Keys, Int[np.ndarray, "rows+1"]]:
         """The block's examples row by row, and where each row's begin."""
@@ -57,15 +87,16 @@ class RowStream:
         rows = pack(sizes, self._view.lengths)
         return keys[np.concatenate(rows)].astype(np.uint32), np.cumsum([0, *map(len, rows)])
 
-    def _deal_blocks(self, epoch: int) -> tuple[list[list[int]], list[int]]:
-        """The blocks of each window, and the rows at which windows start, as far as they are counted."""
+    def _deal_blocks(self, epoch: int) -> list[list[int]]:
+        """The blocks of each window."""
         order = self._permutation(len(self._blocks), epoch, 0)
-        return [blocks.tolist() for blocks in np.array_split(order, -(-len(order) // WINDOW_BLOCKS))], [0]
+        return [blocks.tolist() for blocks in np.array_split(order, -(-len(order) // WINDOW_BLOCKS))]
 
     def _shuffle_window(self, epoch: int, window: int) -> Int[np.ndarray, "rows 2"]:
         """Each row's block, and its number there."""
-        blocks = self._epoch(epoch)[0][window]
-        counts = [self._count(block) for block in blocks]
+        blocks, counts = self._epoch(epoch)[window], self._counts(epoch, window)
+        later, following = self._after(epoch, window)
+        self._split.expect([*blocks, *self._epoch(later)[following]])
         rows = np.stack(
             [np.repeat(blocks, counts), np.concatenate([np.arange(count) for count in counts])], axis=1
         )

@@ -16,7 +16,7 @@ from t5x_ru.text import tokenizer_files
 _KINDS = "a model is a run folder, a Hugging Face folder or a hub name"
 
 
-def download(name: str, revision: str | None = None) -> Path:
+def download(name: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder in Hugging Face's cache that holds the model."""
     parent = Path(name).parent
     if parent != Path() and parent.is_dir():  # a mistyped path must not fetch a stranger's model
@@ -32,6 +32,8 @@ def download(name: str, revision: str | None = None) -> Path:
         if not (folder / CONFIG_FILE).is_file():
             raise UserError(f"{name} has no {CONFIG_FILE} on the hub; give a model saved by transformers.")
         complete_settings(read_json(folder / CONFIG_FILE), name)  # before gigabytes are fetched in vain
+        if not weights:
+            return folder
         fetch(*SAFETENSORS_FILES)
         return folder if has_weights(folder, SAFETENSORS_FILES) else fetch(*PYTORCH_FILES)
     except errors.HFValidationError:

@@ -48,6 +48,7 @@ def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, A
         _HEAD not in tensors or embedding is None or same_tensor(embedding, tensors[_HEAD])
     )
     scaled = settings.get("scale_decoder_outputs", flag is not False)
+    tied = tied if tensors else tied and scaled  # without them, this is the best sign
     if settings["model_type"] == "mt5":  # transformers 5 never scales it, and 4 did if it was tied
         scaled = flag is True and str(settings.get("transformers_version")).startswith("4.")
     return fields | {

@@ -18,6 +18,14 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+# What the backward pass keeps of each layer, from the fastest to the leanest. It computes the rest again.
+REMAT_CHOICES: dict[str, Callable[..., bool] | None] = {
+    "none": None,
+    "light": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,  # the products with weights
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The shape of a Transformer, whatever its vocabulary. The files in gin/models set these fields."""
@@ -113,6 +121,7 @@ class Compute:
     dtype: str = "float32"
     unroll_layers: bool = False  # if they are few; a loop over them copies what the backward pass keeps
     encode_rows_singly: bool = False
+    remat: str = "none"  # a key of REMAT_CHOICES
 
     @classmethod
     def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None) -> "Compute":

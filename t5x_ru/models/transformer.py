@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_ru.data.batch import Batch
 from t5x_ru.models.attention import Attention, View
-from t5x_ru.models.config import Compute, ModelConfig
+from t5x_ru.models.config import REMAT_CHOICES, Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
 from t5x_ru.models.layers import FeedForward, Frozen, Norm, TokenTable
 from t5x_ru.models.positions import ABSOLUTE_POSITIONS, RelativeBias, positions_in
@@ -94,7 +94,9 @@ class Stack(nnx.Module):
 
         x = constrain(dropout.fork(1)(self.begin(embedded, positions_in(segments), compute)), "batch")
         unroll = compute.unroll_layers and self.depth <= _MOST_UNROLLED
-        x, _ = jax.lax.scan(apply, x, (jnp.arange(self.depth), self.layers), unroll=unroll)
+        policy = REMAT_CHOICES[compute.remat]
+        body = jax.checkpoint(apply, policy=policy, prevent_cse=unroll) if policy else apply
+        x, _ = jax.lax.scan(body, x, (jnp.arange(self.depth), self.layers), unroll=unroll)
         return dropout.fork(2)(self.finish(x)) if self.final_dropout else self.finish(x)
 
     def begin(self, embedded: Hidden, positions: Int[Array, "*#places"], compute: Compute) -> Hidden:

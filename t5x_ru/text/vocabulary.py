@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from t5x_ru.buckets import local_copy, locate
 from t5x_ru.errors import UserError
 from t5x_ru.storage import write_file, write_json
 from t5x_ru.text.framing import Frame, Framing, Tokens
@@ -74,11 +75,12 @@ class Vocabulary:
     @classmethod
     def load(cls, path: str | Path) -> "Vocabulary":
         """Opens a SentencePiece model, or a folder of Hugging Face tokenizer files."""
-        path = Path(path).expanduser()
+        path = locate(path)
         if not path.exists():
             raise UserError(f"The vocabulary {path} does not exist; make one with `t5x-ru vocab train`.")
         if path.is_dir() or path.name == DEFINITION_FILE:
-            return cls(read_folder(path if path.is_dir() else path.parent))
+            with local_copy(path if path.is_dir() else path.parent) as folder:
+                return cls(read_folder(folder))
         return cls(read_sentencepiece(path.read_bytes(), str(path)))
 
     def with_languages(self, source: str | None, target: str | None) -> "Vocabulary":

@@ -1,28 +1,47 @@
-"""A run's Orbax checkpoints: the latest, the best, and any milestones."""
+"""A run's Orbax checkpoints: the latest two, the best, and any milestones."""
 
 import contextlib
 import dataclasses
-import shutil
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+import logging
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from absl import logging as absl_logging
+from etils import epath
 
+from t5x_ru import hosts
+from t5x_ru.buckets import in_bucket, names_in, remove_folder, resolved
 from t5x_ru.errors import UserError
 from t5x_ru.storage import read_json
 from t5x_ru.training.step import State
 
-_REMOVED = ".removed"
+log = logging.getLogger(__name__)
 
-# Orbax says this at every save that does without OCDBT.
-absl_logging.get_absl_logger().addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
+_REMOVED = ".removed"
+_COMMIT_FILE = "commit_success.txt"  # in a bucket, which cannot rename a folder, Orbax writes this last
+_SAVE_SECONDS = 3600
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax remarks on every save without OCDBT, and logs for each array the failure that we report once."""
+    origin = record.pathname + (record.getMessage() if record.name == "asyncio" else "")
+    return "Skipping merge of OCDBT" not in str(record.msg) and not (record.exc_info and "orbax" in origin)
+
+
+for _logger in absl_logging.get_absl_logger(), logging.getLogger("asyncio"):
+    _logger.addFilter(_is_news)
 
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """What a checkpoint says of itself."""
+    """What a checkpoint says of itself. With the run's seed, the step is the whole random state."""
 
     step: int
     milestone: bool = False
@@ -30,87 +49,206 @@ class Progress:
     score: float | None = None  # higher is better
     yardstick: str | None = None  # scores compare only if this is the same: metric, examples and decoding
     sound: bool = True  # False if the step's gradient was not finite, so that the weights may be ruined
+    skipped: list[list[int]] = dataclasses.field(default_factory=list)  # ranges of batches left out so far
+    cursors: list[list[int]] = dataclasses.field(default_factory=list)  # where each part of the data stands
+
+
+class Damaged(UserError):
+    """A checkpoint cannot be read."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoints:
-    """A folder for each step. It takes that name only once it is whole."""
+    """A folder for each step. It counts only once it is whole."""
 
     folder: Path
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        named = sorted(int(name) for name in names_in(self.folder) if name.isdecimal())
+        return [
+            step for step in named if not in_bucket(self.folder) or (self.at(step) / _COMMIT_FILE).exists()
+        ]
+
+    def at(self, step: int) -> Path:
+        return self.folder / str(step)
 
     def progress(self, step: int) -> Progress:
-        path = self.folder / str(step) / "progress" / "metadata"
-        if not path.is_file():
-            raise self._damaged(step, f"it has no {path.parent.name}/{path.name}")
-        return Progress(**read_json(path))
+        try:
+            return Progress(**read_json(self.at(step) / "progress" / "metadata"))
+        except (FileNotFoundError, UserError, TypeError):
+            raise self._damaged(step, "its progress/metadata is missing or cut off") from None
+
+    def history(self) -> list[Progress]:
+        """Of the checkpoints whose record can be read, in order."""
+        found = []
+        for step in self.steps():
+            with contextlib.suppress(Damaged):
+                found.append(self.progress(step))
+        return found
 
     def best(self) -> Progress | None:
         """The best by the yardstick last used. Of equals, the later."""
-        return next(reversed(self.best_by_yardstick().values()), None)
-
-    def best_by_yardstick(self) -> dict[str | None, Progress]:
-        best: dict[str | None, Progress] = {}
-        for progress in map(self.progress, self.steps()):
-            if progress.score is not None:
-                rival = best.pop(progress.yardstick, progress)
-                best[progress.yardstick] = progress if progress.score >= (rival.score or 0) else rival
-        return best
+        return next(reversed(best_by_yardstick(self.history()).values()), None)
 
     def read(self, step: int, item: str, shapes: Any) -> Any:
-        """One field of `State`, into the shards that `shapes` name. Nothing is written."""
+        """One field of `State`, into the shards that `shapes` name. It writes nothing, and awaits no host."""
         try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                return checkpointer.restore((self.folder / str(step) / item).absolute(), shapes)
+            return ocp.StandardCheckpointHandler().restore(
+                epath.Path(resolved(self.at(step) / item)), args=ocp.args.StandardRestore(shapes)
+            )
         except Exception as error:  # Orbax raises plain Exceptions too
+            _hush_abandoned_reads()
             cause = error.__cause__ or error
-            if not isinstance(cause, OSError | ValueError | KeyError):
+            if not isinstance(cause, OSError | ValueError | KeyError) or "PERMISSION_DENIED" in str(cause):
                 raise cause from None
             raise self._damaged(step, " ".join(str(cause).split())[:200]) from None
 
-    def read_state(self, step: int, shapes: State) -> State:
-        return State(*(self.read(step, item, part) for item, part in shapes._asdict().items()))
+    def read_latest(self, shapes: State) -> tuple[State, Progress]:
+        """The latest checkpoint that every host can read its part of."""
+        problems = []
+        for step in reversed(self.steps()):
+            problem = None
+            try:
+                progress = self.progress(step)
+                state = State(*(self.read(step, item, part) for item, part in shapes._asdict().items()))
+            except Damaged as error:
+                problem = str(error)
+            if not (problem := next(filter(None, hosts.gather(problem)), None)):
+                break
+            problems.append(problem)
+            state = State({}, {})  # frees what this host did read
+        with hosts.together():
+            if problem:
+                raise UserError(problems[0])
+        for problem in problems:
+            log.warning("%s. It is passed over.", problem.rpartition(";")[0])
+        return state, progress
+
+    def set_aside_after(self, done: int) -> None:
+        """Renames the damaged checkpoints that were passed over, as the run will write those steps anew."""
+        for step in self.steps():
+            if step > done:
+                names = (f"{step}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
+                aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+                self.at(step).rename(aside)
+                log.warning("%s is kept as %s.", self.at(step), aside)
 
     @contextlib.contextmanager
-    def writer(self) -> Iterator[Callable[[State, Progress], None]]:
-        """Yields `save`, which returns once the state may be consumed. The caller holds the run's lock."""
-        self.folder.mkdir(exist_ok=True)
-        for leftover in [*self.folder.glob("*.orbax-checkpoint-tmp*"), *self.folder.glob(f"*{_REMOVED}")]:
-            shutil.rmtree(leftover)
-        options = ocp.options.AsyncOptions(post_finalization_callback=self._prune)
-        # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
-        # Stacked layers make few arrays, so a folder for each costs little.
-        handlers = {item: ocp.StandardCheckpointHandler(use_ocdbt=False) for item in State._fields}
-        handler = ocp.CompositeCheckpointHandler(**handlers, progress=ocp.JsonCheckpointHandler())
-        checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
+    def writer(self) -> Iterator["Writer"]:
+        """The caller holds the run's lock."""
+        with hosts.together():
+            if hosts.is_first():
+                self._clear_leftovers()
+        writer = Writer(self)
+        try:
+            yield writer
+        except BaseException:
+            if jax.process_count() == 1:  # with several, a save in flight may be waiting for a lost host
+                with contextlib.suppress(UserError):
+                    writer.close()
+            raise
+        writer.close()
+        self.prune()
 
-        def save(state: State, progress: Progress) -> None:
-            items: dict[str, Any] = {
-                item: ocp.args.StandardSave(part) for item, part in state._asdict().items()
-            }
-            items["progress"] = ocp.args.JsonSave(dataclasses.asdict(progress))
-            checkpointer.save((self.folder / str(progress.step)).absolute(), args=ocp.args.Composite(**items))
+    def prune(self) -> None:
+        """The one before the latest stays too, in case the latest turns out damaged."""
+        if not hosts.is_first():
+            return
+        history = self.history()
+        latest_sound = [progress for progress in history if progress.sound][-2:]
+        kept = [*history[-1:], *latest_sound, *best_by_yardstick(history).values()]
+        for progress in history:
+            if progress not in kept and not progress.milestone:
+                # First it stops counting, so that a half-deleted folder is never taken for a checkpoint.
+                if in_bucket(folder := self.at(progress.step)):
+                    (folder / _COMMIT_FILE).unlink()
+                else:
+                    folder = folder.rename(folder.with_suffix(_REMOVED))
+                remove_folder(folder)
 
-        with contextlib.closing(checkpointer):
-            yield save
-        self._prune()
-
-    def _prune(self) -> None:
-        best = {progress.step for progress in self.best_by_yardstick().values()}
-        best.update([step for step in self.steps() if self.progress(step).sound][-1:])
-        for step in self.steps()[:-1]:
-            if step not in best and not self.progress(step).milestone:
-                # Renamed first, so that a half-deleted folder is never taken for a checkpoint.
-                shutil.rmtree((self.folder / str(step)).rename(self.folder / f"{step}{_REMOVED}"))
+    def _clear_leftovers(self) -> None:
+        if not in_bucket(self.folder):
+            self.folder.mkdir(exist_ok=True)
+        whole = self.steps()
+        for name in names_in(self.folder):
+            unfinished = ".orbax-checkpoint-tmp" in name or (name.isdecimal() and int(name) not in whole)
+            if unfinished or name.endswith(_REMOVED):
+                remove_folder(self.folder / name)
 
     def _damaged(self, step: int, cause: str) -> UserError:
         if step not in self.steps():
-            return UserError(
-                f"The run has just replaced {self.folder / str(step)} with a newer one; try again."
-            )
-        return UserError(
-            f"The checkpoint {self.folder / str(step)} is damaged ({cause}); "
+            return Damaged(f"The run has just replaced {self.at(step)} with a newer one; try again.")
+        return Damaged(
+            f"The checkpoint {self.at(step)} is damaged ({cause}); "
             "copy it again, or move it away to use an earlier one."
         )
+
+
+class Writer:
+    """Saves in the background. Each host writes the shards that it holds."""
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints, self._step = checkpoints, 0
+        # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
+        # Stacked layers make few arrays, so a folder for each costs little.
+        handlers = {item: ocp.StandardCheckpointHandler(use_ocdbt=False) for item in State._fields}
+        self._orbax = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(**handlers, progress=ocp.JsonCheckpointHandler()),
+            async_options=ocp.options.AsyncOptions(
+                timeout_secs=_SAVE_SECONDS,
+                post_finalization_callback=checkpoints.prune,
+                # Made in the background, a folder that fails leaves the writers waiting for it.
+                create_directories_asynchronously=False,
+            ),
+        )
+
+    def save(self, state: State, progress: Progress) -> None:
+        """Returns once the state may be consumed."""
+        items: dict[str, Any] = {item: ocp.args.StandardSave(part) for item, part in state._asdict().items()}
+        items["progress"] = ocp.args.JsonSave(dataclasses.asdict(progress))
+        with self._explained():
+            self._orbax.wait_until_finished()
+            self._step = progress.step
+            self._orbax.save(resolved(self._checkpoints.at(progress.step)), args=ocp.args.Composite(**items))
+
+    def check(self) -> None:
+        """Raises if the save in flight has failed."""
+        with self._explained():
+            self._orbax.check_for_errors()
+
+    def close(self) -> None:
+        with self._explained():
+            self._orbax.close()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # TensorStore's messages end with the system's reason, and then details in brackets.
+            cause = re.sub(r" \[[\w ]+=.*", "", " ".join(str(error.__cause__ or error).split()))[-200:]
+            raise UserError(
+                f"Saving step {self._step} in {self._checkpoints.folder} failed ({cause}). The earlier "
+                "checkpoints are whole; check the free space and permissions, and run the same command again."
+            ) from error
+
+
+def best_by_yardstick(history: list[Progress]) -> dict[str | None, Progress]:
+    best: dict[str | None, Progress] = {}
+    for progress in history:
+        if progress.score is not None:
+            rival = best.pop(progress.yardstick, progress)
+            best[progress.yardstick] = progress if progress.score >= (rival.score or 0) else rival
+    return best
+
+
+@functools.cache
+def _hush_abandoned_reads() -> None:
+    """When one read fails, Orbax drops those in flight, and each prints a page as it is collected."""
+    usual = sys.unraisablehook
+
+    def hook(problem: Any) -> None:
+        if not str(problem.exc_value).startswith("Encountered error while reading array"):
+            usual(problem)
+
+    sys.unraisablehook = hook

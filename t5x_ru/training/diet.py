@@ -1,12 +1,11 @@
 """What a run trains on: each part's source, objective and rate, and the rows that they make."""
 
 import dataclasses
-import hashlib
-import json
 import logging
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from t5x_ru.data.batch import Lengths
@@ -28,7 +27,7 @@ from t5x_ru.training.settings import SUMMARIES, Macros
 log = logging.getLogger(__name__)
 
 _PRETRAINING_INPUT = 512
-_NATIVE_OBJECTIVES = {"bart": "denoising", "mbart": "denoising", "pegasus": "gap_sentences"}
+NATIVE_OBJECTIVES = {"bart": "denoising", "mbart": "denoising", "pegasus": "gap_sentences"}
 
 
 class Part(NamedTuple):
@@ -50,10 +49,22 @@ class Diet:
     rows: Mixture
 
     @property
-    def digest(self) -> str:
-        """Of all that decides the batches, beside the run's settings."""
-        parts = [(feed.train.digest, repr(feed.part.objective), feed.part.rate) for feed in self.feeds]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    def record(self) -> list[dict[str, Any]]:
+        """Of each part, all that decides the batches beside the run's settings."""
+        return [
+            {
+                "documents": len(train),
+                "tokens": train.total("tokens"),
+                "checksum": train.digest,
+                "objective": part.objective.name if part.objective else SUMMARIES,
+                **{
+                    name: repr(value)
+                    for name, value in (vars(part.objective) if part.objective else {}).items()
+                },
+                "rate": part.rate,
+            }
+            for part, _, train, _ in self.feeds
+        ]
 
 
 def sources_of(macros: Macros) -> list[Source]:
@@ -118,7 +129,7 @@ def _usual_objective(source: Source, asked: str | None, config: ModelConfig) -> 
     own = source.objective()
     if own and (source.task or asked in (None, own["name"])):
         return own
-    return asked or _NATIVE_OBJECTIVES.get(config.family, "span_corruption")
+    return asked or NATIVE_OBJECTIVES.get(config.family, "span_corruption")
 
 
 def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
@@ -138,7 +149,14 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
         assert marks is not None
         Noising(framing, wanted[-1], objective, marks)  # refuses what cannot serve, before any tokenizing
 
-    caches = [part.source.cache(vocabulary, _contents(part, parts, macros["PREFIX"])) for part in parts]
+    names = {"VOCABULARY": "--vocab", "INITIAL_CHECKPOINT_PATH": "--init", "REVISION": "--revision"}
+    flags = [f"{flag}={macros[name]}" for name, flag in names.items() if name in macros]
+    caches = [
+        part.source.cache(
+            vocabulary, _contents(part, parts, macros["PREFIX"]), flags, jax.process_count() > 1
+        )
+        for part in parts
+    ]
     for part, cache in zip(parts, caches, strict=True):
         require_training_split(cache.splits, str(part.source))
         if not cache.splits[TRAIN]:

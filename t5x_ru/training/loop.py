@@ -7,21 +7,23 @@ import math
 import signal
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 
-from t5x_ru.data.loader import prefetched_batches
-from t5x_ru.errors import UserError
+from t5x_ru import hosts
+from t5x_ru.buckets import locate
+from t5x_ru.data.loader import batch_shapes, prefetched_batches
+from t5x_ru.errors import SharedError, UserError
 from t5x_ru.inference import Runner, cache_compiled_programs
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.progress import bars_are_shown, progress_bar
-from t5x_ru.training.checkpoints import Progress
+from t5x_ru.training.checkpoints import Progress, best_by_yardstick
 from t5x_ru.training.configuration import Request, operative_config
-from t5x_ru.training.logs import metrics_writer
+from t5x_ru.training.logs import open_log
 from t5x_ru.training.meter import Meter
 from t5x_ru.training.planning import Plan, plan_run
 from t5x_ru.training.run_folder import RunFolder
+from t5x_ru.training.skipping import Skips
 from t5x_ru.training.step import State
 
 log = logging.getLogger(__name__)
@@ -37,73 +39,112 @@ class Interrupted(KeyboardInterrupt):
 def train(request: Request) -> RunFolder:
     """Starts the run that `request` describes, or resumes it if its folder has a checkpoint."""
     if "MODEL_DIR" not in request.given:
-        raise UserError("Give a folder for the run with --out DIR.")
-    run = RunFolder(Path(request.given["MODEL_DIR"]).expanduser())
+        raise SharedError("Give a folder for the run with --out DIR.")
+    run = RunFolder(locate(request.given["MODEL_DIR"]))
     with run.claim():
-        plan = plan_run(request, run)
-        done, steps = max(run.checkpoints.steps(), default=0), plan.settings.train_steps
-        if done >= steps:
-            log.info("%s has done %d steps already; raise --steps to train on.", run.path, done)
-            return run
+        with hosts.together():
+            plan = plan_run(request, run)
+        _require_same_plan(plan)
         cache_compiled_programs()
-        _describe(plan, done)
-        trainer = plan.trainer
-        if done:
-            state = run.checkpoints.read_state(done, trainer.shapes)
-        else:
-            state = trainer.start(plan.first_parameters(trainer.shapes.parameters))
-        run.write(
-            plan.manifest,
-            plan.vocabulary,
-            operative_config(plan.settings, trainer.config, plan.manifest.objectives),
-        )
-        _train(plan, run, state, done)
+        trainer, state, progress = plan.trainer, None, Progress(0)
+        if run.checkpoints.steps():
+            state, progress = run.checkpoints.read_latest(trainer.shapes)
+        if progress.step >= plan.settings.train_steps:
+            log.info("%s has done %d steps already; raise --steps to train on.", run.path, progress.step)
+            return run
+        _describe(plan, progress.step)
+        with hosts.together():
+            _require_same_past(plan, run, progress)
+            first = None if state else plan.first_parameters(trainer.shapes.parameters)
+        state = state or trainer.start(first or {})
+        with hosts.together():
+            if hosts.is_first():
+                run.checkpoints.set_aside_after(progress.step)
+                gin_config = operative_config(plan.settings, trainer.config, plan.manifest.objectives)
+                run.write(plan.manifest, plan.vocabulary, gin_config)
+        plan.stream.seek(progress.cursors)
+        _train(plan, run, state, progress.step)
     return run
 
 
-def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
-    settings, trainer, validation = plan.settings, plan.trainer, plan.validation
-    last, rows = settings.train_steps, settings.batch_size
-    rival = run.checkpoints.best_by_yardstick().get(validation.yardstick) if validation else None
-    best = rival.score if rival and rival.score is not None else -math.inf
-    trainer.compile(plan.stream.batch(done * rows, 1), rows, settings.num_microbatches)
+def _require_same_plan(plan: Plan) -> None:
+    """Hosts that disagree would wait for each other for good, or train on a blend of their data."""
+    paths = (
+        "MODEL_DIR",
+        "DATA",
+        "TASK_DIR",
+        "MIXTURE",
+        "VOCABULARY",
+        "INITIAL_CHECKPOINT_PATH",
+    )  # may differ
+    own = {name: value for name, value in plan.manifest.settings.items() if name not in paths}
+    own |= {"the model": repr(plan.manifest.model), "the training data": plan.manifest.data}
+    own["the validation data"] = plan.validation.yardstick if plan.validation else None
+    first, *others = hosts.gather(own)
+    for index, other in enumerate(others, 1):
+        for name in sorted(first.keys() | other.keys()):
+            if first.get(name) != other.get(name):
+                raise SharedError(
+                    f"Hosts 0 and {index} differ in {name}; give all the same command and files."
+                )
 
+
+def _require_same_past(plan: Plan, run: RunFolder, progress: Progress) -> None:
+    skips = Skips(plan.settings.skip_batches)
+    if skips.passed(progress.step) != progress.skipped:
+        fitting = [one.step for one in run.checkpoints.history() if skips.passed(one.step) == one.skipped]
+        raise UserError(
+            f"SKIP_BATCHES changes what the run has trained on by step {progress.step}; to go back, move the "
+            f"checkpoints after step {max(fitting, default=0)} out of {run.checkpoints.folder}."
+        )
+
+
+def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
+    settings, trainer, validation, stream = plan.settings, plan.trainer, plan.validation, plan.stream
+    last, rows, skips = settings.train_steps, settings.batch_size, Skips(settings.skip_batches)
+    rival = best_by_yardstick(run.checkpoints.history()).get(validation.yardstick) if validation else None
+    best = rival.score if rival and rival.score is not None else -math.inf
+    shapes = batch_shapes(rows, settings.num_microbatches, stream.lengths, stream.masks, trainer.mesh)
+    trainer.compile(shapes)
     with (
         _deferred_signals() as signals,
-        run.checkpoints.writer() as save,
-        metrics_writer(run.path, done) as write,
-        prefetched_batches(
-            plan.stream, range(done, last), rows, settings.num_microbatches, trainer.mesh
-        ) as batches,
+        run.checkpoints.writer() as writer,
+        open_log(run.path, done) as record,
+        prefetched_batches(stream, range(done + 1, last + 1), skips.batch_of, shapes) as batches,
         progress_bar("Training", last, done) as advance,
     ):
-        meter = Meter()
-        for step, batch in enumerate(batches, done + 1):
+        meter, vote = Meter(done), hosts.Vote(trainer.mesh)
+        for step, (batch, cursors) in enumerate(batches, done + 1):
             rate = settings.rates(step)
             state, measures = trainer.step(state, batch, step, rate)
+            stopping = vote(bool(signals)) and step < last
             meter.add(measures)
+            writer.check()
             advance(1, status=meter.status)
-
-            stopping = bool(signals) and step < last
             milestone = _due(step, settings.keep_period)
             validating = validation is not None and (step == last or _due(step, settings.eval_period))
             saving = stopping or milestone or step == last or _due(step, settings.checkpoint_period)
             # A line ends at every checkpoint, so that a resumed run logs what an unbroken one would.
             if not (saving or validating or step == 1 or _due(step, settings.log_period)):
                 continue
-            write(
-                step,
-                {"epoch": step * rows / plan.stream.rows_per_epoch, "learning_rate": rate} | meter.read(),
-            )
+            number = skips.batch_of(step)
+            place = {"batch": number, "epoch": number * rows / stream.rows_per_epoch, "learning_rate": rate}
+            record.write(step, place | meter.read())
             if not bars_are_shown():
                 log.info("Step %d of %d: %s", step, last, meter.status)
 
-            progress = Progress(step, milestone, sound=not meter.failing)
+            progress = Progress(
+                step,
+                milestone,
+                sound=not meter.failing,
+                skipped=skips.passed(step),
+                cursors=[*map(list, cursors)],
+            )
             if meter.failing and not (stopping or step == last):  # wait to see whether the weights are ruined
                 saving = validating = False
             if validation and validating:
                 metrics = validation(Runner(trainer.config, state.parameters, trainer.mesh, trainer.compute))
-                write(step, {f"validation_{name}": value for name, value in metrics.items()})
+                record.write(step, {f"validation_{name}": value for name, value in metrics.items()})
                 log.info("Validation at step %d: %s", step, describe_metrics(metrics))
                 if (score := validation.score(metrics)) is not None:
                     progress = dataclasses.replace(
@@ -111,13 +152,16 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
                     )
                     saving, best = saving or score >= best, max(score, best)
             if saving:
-                save(state, progress)
+                if hosts.is_first():
+                    run.lock.confirm()
+                record.store()
+                writer.save(state, progress)
             if stopping:
                 break
             meter.restart()
     if stopping:
         log.info("Stopped at step %d, and saved it. The same command resumes.", step)
-        raise Interrupted(signals[0])
+        raise Interrupted(signals[0] if signals else signal.SIGTERM)
 
 
 def describe_metrics(metrics: dict[str, float]) -> str:

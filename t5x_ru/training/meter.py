@@ -7,7 +7,7 @@ import time
 
 import jax
 
-from t5x_ru.errors import UserError
+from t5x_ru.errors import SharedError
 from t5x_ru.training.step import Measures
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,8 @@ _MOST_FAILURES = 10
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, done: int) -> None:
+        self._step = done  # the last that has been read
         self.status = ""  # of the last reading, for the progress bar
         self._running: collections.deque[Measures] = collections.deque()
         self._failures = 0  # steps in a row whose gradient was not finite
@@ -61,9 +62,11 @@ class Meter:
         while len(self._running) > leave:
             step = jax.device_get(self._running.popleft())
             self._finished.append(step)
+            self._step += 1
             self._failures = 0 if math.isfinite(step.gradient_norm) else self._failures + 1
             if self._failures == _MOST_FAILURES:
-                raise UserError(
-                    f"Training has diverged: {_MOST_FAILURES} gradients in a row were not finite. "
-                    "The checkpoints are kept; lower LEARNING_RATE."
+                raise SharedError(
+                    f"Training has diverged at step {self._step - _MOST_FAILURES + 1}: {_MOST_FAILURES} "
+                    "gradients in a row were not finite, and none was applied. The checkpoints are kept; "
+                    "lower LEARNING_RATE, or set SKIP_BATCHES."
                 )

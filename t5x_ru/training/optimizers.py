@@ -107,7 +107,8 @@ class Optimizer:
             update *= jnp.maximum(rms(weights), _LEAST_SCALE)
         if self.weight_decay and weights.ndim == 2 and "position_bias" not in name:
             update += self.weight_decay * weights
-        return weights - rate * update, state
+        moved = weights - rate * update
+        return jnp.where(jnp.isfinite(moved), moved, weights), state  # a finite gradient can overflow it too
 
 
 def _by_layer(name: str, function: Callable) -> Callable:

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from t5x_ru.buckets import locate, resolved
 from t5x_ru.data.cache import TokenCache
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
@@ -45,7 +45,7 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
         _require_architecture(
             request, saved.config, f"{name} has", "--init brings its own, so leave the model file out."
         )
-        base_model = saved.training.get("base_model") if Path(name).expanduser().exists() else name
+        base_model = saved.training.get("base_model") if locate(name).exists() else name
         return Origin(
             saved.config,
             saved.vocabulary,
@@ -90,9 +90,11 @@ def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
         raise UserError(f"{start}, not from {model}; {remedy}")
     if file and first_model:
         raise UserError(f"{start}, not from scratch; {remedy}")
-    gone = file and file == stored.settings.get("VOCABULARY") and not Path(file).expanduser().exists()
-    if file and not gone and Vocabulary.load(file).fingerprint != vocabulary.fingerprint:
-        raise UserError(f"{run.path} has another vocabulary than {file}; {remedy}")
+    gone = file and file == stored.settings.get("VOCABULARY") and not locate(file).exists()
+    if file and not gone and (other := Vocabulary.load(file)).fingerprint != vocabulary.fingerprint:
+        raise UserError(
+            f"{run.path} has another vocabulary than {file} ({_difference(vocabulary, other)}); {remedy}"
+        )
     latest = functools.partial(run.checkpoints.read, run.checkpoints.steps()[-1], "parameters")
     return Origin(stored.model, vocabulary, latest, base_model=stored.base_model)
 
@@ -117,5 +119,14 @@ def _require_architecture(request: Request, config: ModelConfig, subject: str, r
             )
 
 
+def _difference(ours: Vocabulary, other: Vocabulary) -> str:
+    if ours.size != other.size:
+        return f"{ours.size} ids, not {other.size}"
+    for index in range(ours.size):
+        if ours.token_at(index) != other.token_at(index):
+            return f"id {index} is {ours.token_at(index)!r}, not {other.token_at(index)!r}"
+    return "the same pieces, with other scores or rules"
+
+
 def _same_place(first: str, second: str) -> bool:
-    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+    return resolved(locate(first)) == resolved(locate(second))

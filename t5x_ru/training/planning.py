@@ -15,10 +15,11 @@ from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import Parameters, Shapes
 from t5x_ru.objectives import make_objective
-from t5x_ru.sharding import make_mesh, shard_count
+from t5x_ru.sharding import make_mesh, note_replicated, shard_count
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import diet, sizing
 from t5x_ru.training.configuration import Request
+from t5x_ru.training.footprint import Workload
 from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
 from t5x_ru.training.run_folder import Manifest, RunFolder
@@ -71,7 +72,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     mesh = _settle_mesh(macros, request)
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
     _settle_batch(macros, request.given, mesh)
-    built = next(filter(None, (source.built_cache() for source in sources)), None)
+    built = next(filter(None, [source.built_cache() for source in sources]), None)
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
     asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
@@ -96,17 +97,16 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     if macros["PREFIX"] and not summarized:
         raise UserError("A prefix is for summaries, and pretraining takes none; leave it out.")
     food = diet.prepare(parts, macros, origin)
-    if stored and food.digest != stored.train_digest:
-        what = (
-            "other data, or with another objective or rate,"
-            if len(parts) > 1 or not summarized
-            else "other data"
-        )
-        raise UserError(f"{run.path} was trained on {what} than is given now; {_remedy(run)}")
+    if stored:
+        _require_same_data(food, stored, run)
     stream, lengths = food.rows, food.rows.lengths
-    microbatches = sizing.fitting_microbatches(macros["BATCH_SIZE"], lengths, config, mesh, compute)
-    macros.setdefault("NUM_MICROBATCHES", microbatches)
+
     _settle_schedule(macros, config, stream.rows_per_epoch)
+    work = Workload(config, lengths, macros["BATCH_SIZE"], macros["OPTIMIZER"], compute.dtype)
+    placement = sizing.place(work, mesh, macros.get("NUM_MICROBATCHES"), macros.get("REMAT"))
+    macros["NUM_MICROBATCHES"], macros["REMAT"] = placement.microbatches, placement.remat
+    compute = dataclasses.replace(compute, remat=placement.remat)
+    note_replicated(mesh, config.axis_sizes)
     settings = Settings.from_macros(macros)
 
     decoding = origin.decoding | {"max_length": lengths.targets + 1} | settings.decoding
@@ -141,7 +141,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
                 if part.objective
             },
             decoding=decoding,
-            train_digest=food.digest,
+            data=food.record,
             base_model=origin.base_model,
             validated=validation is not None,
         ),
@@ -179,10 +179,10 @@ def _settle_mesh(macros: Macros, request: Request) -> jax.sharding.Mesh:
 def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> None:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     microbatches = given.get("NUM_MICROBATCHES", 1)
-    usual = 8 if on_cpu else 32
-    rows: Any = macros.setdefault("BATCH_SIZE", usual + -usual % (shard_count(mesh, "batch") * microbatches))
-    sizing.require_division(rows, microbatches, mesh)
-    if not sizing.divides(rows, macros.get("NUM_MICROBATCHES", 1), mesh):
+    shards = shard_count(mesh, "batch")
+    rows = macros.setdefault("BATCH_SIZE", sizing.usual_batch(on_cpu, shards * microbatches))
+    sizing.require_division(rows, microbatches, shards)
+    if rows % (macros.get("NUM_MICROBATCHES", 1) * shards):
         del macros["NUM_MICROBATCHES"]  # stored for other devices
     macros.setdefault("EVAL_EXAMPLES", 200 if on_cpu else 1000)
 
@@ -211,6 +211,20 @@ def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> 
         new, old = macros.get(name), stored.settings.get(name)
         if new != old and not (name == "OBJECTIVE" and [new] == list(stored.objectives)):
             raise UserError(f"{run.path} has {name} {old!r}, not {new!r}; {_remedy(run)}")
+
+
+def _require_same_data(food: diet.Diet, stored: Manifest, run: RunFolder) -> None:
+    if len(food.record) != len(stored.data):
+        raise UserError(
+            f"{run.path} has {len(stored.data)} parts of data, not {len(food.record)}; {_remedy(run)}"
+        )
+    for feed, new, old in zip(food.feeds, food.record, stored.data, strict=True):
+        if changed := [name for name in new if name in old and new[name] != old[name]]:
+            shown = "; ".join(f"{name} {old[name]!s:.20}, not {new[name]!s:.20}" for name in changed)
+            raise UserError(
+                f"{run.path} was trained on other data than {feed.part.source} gives now ({shown}); "
+                + _remedy(run)
+            )
 
 
 def _remedy(run: RunFolder) -> str:

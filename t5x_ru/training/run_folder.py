@@ -3,18 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
+import jax
 
+from t5x_ru import hosts
+from t5x_ru.buckets import names_in, remove_folder, resolved
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.saved_model import SavedModel
-from t5x_ru.storage import read_versioned, staged_folder, write_file, write_json
+from t5x_ru.storage import read_versioned, write_file, write_json
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.checkpoints import Checkpoints, Progress
+from t5x_ru.training.locking import lock_at
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, GIN_FILE, _LOCK_FILE = "run.json", "operative_config.gin", ".lock"
@@ -27,7 +31,7 @@ class Manifest:
     settings: dict[str, Any]  # by macro
     objectives: dict[str, dict[str, Any]]  # the fields of each that is in use
     decoding: dict[str, Any]  # the model's defaults, as validation used them
-    train_digest: str  # of the training tokens, with each part's objective and rate
+    data: list[dict[str, Any]]  # of each part: its size, checksum, objective and rate
     base_model: str | None  # the hub name that the run, or the run it came from, started with
     validated: bool  # when it last trained; if not, earlier scores no longer choose its model
 
@@ -36,14 +40,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self._lock = filelock.FileLock(path / _LOCK_FILE, blocking=False)
+        self.lock, self._locked = lock_at(path / _LOCK_FILE), False
 
     @classmethod
     def around(cls, path: Path) -> tuple["RunFolder", int | None] | None:
         """The run that `path` is, or the run and the step if it is a checkpoint."""
         if (path / MANIFEST_FILE).is_file():
             return cls(path), None
-        for place in path, path.resolve():
+        for place in path, resolved(path):
             run = cls(place.parent.parent)
             if place.name.isdecimal() and place.parent == run.checkpoints.folder and run.exists():
                 return run, int(place.name)
@@ -68,7 +72,11 @@ class RunFolder:
     def chosen(self) -> Progress:
         """The checkpoint that stands for the run: the best, or without validation the latest."""
         best = self.checkpoints.best() if self.manifest().validated else None
-        return best or self.checkpoints.progress(self.checkpoints.steps()[-1])
+        # With no record readable, the latest names the damage.
+        return (
+            best
+            or (self.checkpoints.history() or [self.checkpoints.progress(self.checkpoints.steps()[-1])])[-1]
+        )
 
     def saved_model(self, step: int | None = None) -> SavedModel:
         manifest, steps = self.manifest(), self.checkpoints.steps()
@@ -93,20 +101,25 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Keeps other trainers out of an existing run. A new one is locked by `write`, which creates it."""
-        if self.exists():
-            self._acquire()
-        elif self.path.exists() and not (self.path.is_dir() and all(map(_is_stray, self.path.iterdir()))):
-            raise UserError(
-                f"{self.path} exists and is not a run folder; choose a new or empty folder for --out."
-            )
+        """Keeps other jobs out of an existing run. A new one is locked by `write`, which creates it."""
+        self._require_shared()
         try:
+            with hosts.together():
+                if hosts.is_first() and self.exists():
+                    self._acquire()
+                elif hosts.is_first() and (
+                    self.path.is_file() or not all(map(_is_stray, names_in(self.path)))
+                ):
+                    raise UserError(
+                        f"{self.path} exists and is not a run folder; choose a new or empty folder for --out."
+                    )
             yield
         finally:
-            self._lock.release(force=True)
+            self.lock.release()
 
     def write(self, manifest: Manifest, vocabulary: Vocabulary, gin_config: str) -> None:
-        if not self._lock.is_locked:
+        """For the first host alone."""
+        if not self._locked:
             self._acquire()
             if self.exists():
                 raise UserError(
@@ -117,19 +130,34 @@ class RunFolder:
         )
         write_file(self.path / GIN_FILE, gin_config)
         if not self.checkpoints.steps():
-            with staged_folder(self.path / "vocabulary") as folder:
-                vocabulary.save(folder)
+            if names_in(folder := self.path / "vocabulary"):  # of a start that died, perhaps with other files
+                remove_folder(folder)
+            vocabulary.save(folder)
 
     def _acquire(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}; stop it, or choose another --out."
-            ) from None
+        if not self.lock.acquire():
+            raise UserError(f"Another process is training in {self.path}; stop it, or choose another --out.")
+        self._locked = True
+
+    def _require_shared(self) -> None:
+        """Each host saves its own shards, so in folders of their own no checkpoint would be whole."""
+        if jax.process_count() == 1:
+            return
+        probe = self.path / f".probe-{hosts.gather(uuid.uuid4().hex)[0]}"
+        with hosts.together():
+            if hosts.is_first():
+                write_file(probe, "")
+        seen = hosts.gather(probe.exists())
+        with hosts.together():
+            if hosts.is_first():
+                probe.unlink()
+            if not all(seen):
+                raise UserError(
+                    f"The hosts do not share {self.path}: host {seen.index(False)} does not see what host 0 "
+                    "writes there. Give --out a gs:// path, or a folder on a network disk."
+                )
 
 
-def _is_stray(path: Path) -> bool:
+def _is_stray(name: str) -> bool:
     """Hidden files, and logs that the shell is writing the command's own output to."""
-    return path.name.startswith(".") or path.suffix in (".log", ".out", ".err")
+    return name.startswith(".") or name.endswith((".log", ".out", ".err"))

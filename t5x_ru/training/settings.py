@@ -8,6 +8,7 @@ from typing import Any
 from t5x_ru.data.batch import Lengths
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number
 from t5x_ru.evaluation.metrics import ROUGE_NAMES
+from t5x_ru.models.config import REMAT_CHOICES
 from t5x_ru.objectives import OBJECTIVES, make_objective
 from t5x_ru.training.optimizers import RULES
 from t5x_ru.training.schedules import SCHEDULES, Schedule
@@ -78,6 +79,14 @@ def _objective(name: str, value: Any) -> None:
         require_choice(name, value, [*OBJECTIVES, SUMMARIES])
 
 
+def _ranges(name: str, value: Any) -> None:
+    def is_range(pair: Any) -> bool:
+        return isinstance(pair, list | tuple) and [*map(type, pair)] == [int, int] and 1 <= pair[0] <= pair[1]
+
+    if not isinstance(value, list | tuple) or not all(map(is_range, value)):
+        raise UserError(f"{name} must list first and last batches, like [(1200, 1400)], not {value!r}.")
+
+
 def _seed(name: str, value: Any) -> None:
     require_integer(name, value, 0)
     require_number(name, value, below=2**32)
@@ -119,9 +128,11 @@ class Settings:
     tgt_lang: str | None = _setting(_text)
     train_steps: int = _setting(require_integer)
     epochs: float | None = _setting(functools.partial(require_number, minimum=1e-9))
+    skip_batches: list[list[int]] = _setting(_ranges)
     batch_size: int = _setting(require_integer)
     num_microbatches: int = _setting(require_integer)
     mesh: dict[str, int] = _setting(_kind(dict, "like {'data': -1, 'fsdp': 1, 'tensor': 1}"))
+    remat: str = _setting(_one_of(*REMAT_CHOICES))
     dtype: str | None = _setting(_one_of("float32", "bfloat16"))
     optimizer: str = _setting(_one_of(*RULES))
     learning_rate: float = _setting(require_number)

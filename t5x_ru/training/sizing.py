@@ -8,13 +8,11 @@ from jaxtyping import Int
 
 from t5x_ru.data.batch import Lengths
 from t5x_ru.errors import UserError
-from t5x_ru.models.config import Compute, ModelConfig
-from t5x_ru.models.parameters import count_parameters
-from t5x_ru.sharding import shard_count
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.training.footprint import Grid, Placement, Workload
 
 _LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
 _CPU_MICROBATCH_TOKENS = 512  # a CPU is fastest on work that stays in its cache
-_MEMORY_SHARE = 0.85
 
 
 def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, config: ModelConfig) -> Lengths:
@@ -27,13 +25,13 @@ def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, conf
     return Lengths(*(min(_round_up(length), config.longest or _round_up(length)) for length in wanted))
 
 
-def divides(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> bool:
-    return rows % (microbatches * shard_count(mesh, "batch")) == 0
+def usual_batch(on_cpu: bool, multiple: int) -> int:
+    rows = 8 if on_cpu else 32
+    return rows + -rows % multiple
 
 
-def require_division(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> None:
-    if not divides(rows, microbatches, mesh):
-        shards = shard_count(mesh, "batch")
+def require_division(rows: int, microbatches: int, shards: int) -> None:
+    if rows % (microbatches * shards):
         over = f"{shards} device{'s' * (shards > 1)}" + f" and {microbatches} microbatches" * (
             microbatches > 1
         )
@@ -42,43 +40,14 @@ def require_division(rows: int, microbatches: int, mesh: jax.sharding.Mesh) -> N
         )
 
 
-def fitting_microbatches(
-    rows: int, lengths: Lengths, config: ModelConfig, mesh: jax.sharding.Mesh, compute: Compute
-) -> int:
-    """The fewest equal parts of a batch of which a device takes one at a time."""
-    device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        most = _CPU_MICROBATCH_TOKENS / sum(lengths)
-    else:
-        # Weights, their low-precision copy, two optimizer statistics, a gradient and its running sum.
-        state = 22 * count_parameters(config) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
-        room = _MEMORY_SHARE * device.memory_stats()["bytes_limit"] - state
-        most = room * mesh.shape["tensor"] / activation_bytes(lengths, config, compute)
-    own = rows // shard_count(mesh, "batch")
-    return next((parts for parts in range(1, own) if own % parts == 0 and own / parts <= most), own)
-
-
-def activation_bytes(lengths: Lengths, config: ModelConfig, compute: Compute) -> int:
-    """An upper estimate of what the backward pass keeps for one row."""
-    width = 2 if compute.dtype == "bfloat16" else 4
-    heads = config.num_heads * config.head_dim
-    block = config.embed_dim * (8 + 2 * width)  # a norm, in float32, and a dropout mask
-    feed_forward = block + config.mlp_dim * width * (8 if config.gated else 4)
-
-    def attention(queries: int, keys: int) -> int:
-        return (
-            queries * (block + 2 * width * heads + keys * config.num_heads * (5 + width))
-            + keys * 2 * width * heads
-        )
-
-    inputs, targets = lengths
-    encoder = attention(inputs, inputs) + inputs * feed_forward
-    decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
-    return (
-        config.encoder_layers * encoder
-        + config.decoder_layers * decoder
-        + 12 * targets * config.padded_vocab_size
-    )
+def place(work: Workload, mesh: jax.sharding.Mesh, microbatches: int | None, remat: str | None) -> Placement:
+    """Fills in what is None to suit the devices at hand."""
+    device, grid = mesh.local_devices[0], Grid(**mesh.shape)
+    if device.platform != "cpu":
+        return work.settle(grid, device.memory_stats()["bytes_limit"], microbatches, remat)
+    counts, tokens = work.microbatch_counts(grid), work.rows // grid.row_shards * sum(work.lengths)
+    fewest = next((count for count in counts if tokens / count <= _CPU_MICROBATCH_TOKENS), counts[-1])
+    return Placement(grid, microbatches or fewest, remat or "none")
 
 
 def _round_up(length: float) -> int:

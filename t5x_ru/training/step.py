@@ -61,14 +61,14 @@ class Trainer:
         with jax.set_mesh(self.mesh):
             return self._program(state, batch, step, float(rate))
 
-    def compile(self, row: Batch, rows: int, microbatches: int) -> jax.stages.Compiled:
-        """Compiles ahead of the first `step`, for rows like `row`, with no memory taken for the state."""
-        shape, sharding = (microbatches, rows // microbatches), sharding_of(self.mesh, None, "batch")
-        batch = jax.tree.map(
-            lambda part: jax.ShapeDtypeStruct(shape + part.shape[1:], part.dtype, sharding=sharding), row
-        )
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        """The step for batches of these shapes, with no memory taken for the state."""
         with jax.set_mesh(self.mesh):
-            return self._program.lower(self.shapes, batch, 1, 1.0).compile()
+            return self._program.trace(self.shapes, batch, 1, 1.0)
+
+    def compile(self, batch: Batch) -> jax.stages.Compiled:
+        with jax.set_mesh(self.mesh):
+            return self.trace(batch).lower().compile()
 
     @functools.cached_property
     def _program(self) -> jax.stages.Wrapped:

@@ -18,23 +18,7 @@ from t5x_ru.training.run_folder import RunFolder
 from t5x_ru.training.step import Trainer
 
 import tiny
-
-QUICK = [*tiny.MICRO, "--gin.LOG_PERIOD=1", "--gin.EVAL_PERIOD=0"]
-
-
-def logged(run, name="loss"):
-    return {line["step"]: line[name] for line in tiny.read_lines(run / "metrics.jsonl") if name in line}
-
-
-def assert_same_run(first, second):
-    assert logged(first) == logged(second)
-    assert logged(first, "learning_rate") == logged(second, "learning_rate")
-    ours, theirs = (
-        saved.read_parameters(parameter_shapes(saved.config, host_mesh()))
-        for saved in map(open_model, (first, second))
-    )
-    for name in ours:
-        np.testing.assert_array_equal(ours[name], theirs[name])
+from runs import QUICK, assert_same_run, logged
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +78,7 @@ def test_a_moved_run_resumes_exactly_and_drops_what_a_crash_left(cli, token_cach
         file.write('{"step": 26, "loss": 0}\n{"step": 2')
     assert "Resuming after step 25" in cli("finetune", "--out", moved, "--steps", 60).err
     assert_same_run(moved, unbroken)
-    assert RunFolder(moved).checkpoints.steps() == [60]
+    assert RunFolder(moved).checkpoints.steps() == [50, 60]
 
 
 def test_sigterm_saves_and_the_same_command_finishes_the_run(cli, token_cache, unbroken, tmp_path):
@@ -147,7 +131,7 @@ def test_a_diverged_run_stops_and_says_why(cli, token_cache, tmp_path):
     result = cli(
         "finetune", "--data", token_cache, "--out", tmp_path, *QUICK, "--gin.LEARNING_RATE=1e38", status=2
     )
-    assert "lower LEARNING_RATE" in result.err
+    assert "diverged at step 2:" in result.err and "lower LEARNING_RATE" in result.err
     assert list(logged(tmp_path).values())[-1] is None
 
 
@@ -194,7 +178,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(
         (["--gin.BATCH_SIZE=4"], "BATCH_SIZE 8, not 4"),
         (["--prefix", ""], "PREFIX"),
         (["--init", "./other"], "started from scratch"),
-        (["--source-field", "summary"], "other data"),
+        (["--source-field", "summary"], "gives now (tokens "),
     ],
 )
 def test_a_run_is_not_resumed_as_something_else(cli, trained_run, no_compiling, arguments, cause):
@@ -222,9 +206,14 @@ def test_divergence_keeps_the_last_sound_checkpoint(cli, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     ruin = ["finetune", "--out", run, "--gin.LEARNING_RATE=1e38", "--gin.CHECKPOINT_PERIOD=3"]
     cli(*ruin, "--steps", 100, status=2)
-    assert RunFolder(run).checkpoints.steps() == [60]
+    assert RunFolder(run).checkpoints.steps() == [50, 60]
     cli(*ruin, "--steps", 64)
-    assert RunFolder(run).checkpoints.steps() == [60, 64]
+    assert RunFolder(run).checkpoints.steps() == [50, 60, 64]
+    saved = open_model(run)
+    assert all(
+        np.isfinite(part).all()
+        for part in saved.read_parameters(parameter_shapes(saved.config, host_mesh())).values()
+    )
 
 
 def test_a_run_that_died_before_a_checkpoint_starts_again_from_its_folder(cli, unbroken, tmp_path):

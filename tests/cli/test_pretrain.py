@@ -64,7 +64,7 @@ def test_a_mixture_resumes_exactly_without_tensorflow_and_can_be_fine_tuned(
     assert "50.0% of the rows" in process(*usual, "--steps", 12, "--out", whole, without=["tensorflow"]).err
     cli(*usual, "--steps", 5, "--out", parted)
     assert (
-        "another objective"
+        "ratio 0.3, not 0.4"
         in cli("pretrain", "--out", parted, "--steps", 12, "--gin.GapSentences.ratio=0.4", status=2).err
     )
     assert "run of `t5x-ru pretrain`" in cli("finetune", "--out", parted, status=2).err
@@ -103,7 +103,7 @@ def test_a_seqio_mixture_gives_the_rates_and_each_task_its_objective(
         "VOCABULARY": str(vocabulary_file),
         "TASK_FEATURE_LENGTHS": {"inputs": 128},
     }
-    batch = plan(tmp_path, **settings).stream.batch(0, 40)
+    batch = plan(tmp_path, **settings).stream.batch(range(40))
     assert np.count_nonzero(batch.targets[:, 0] == vocabulary.token_id("<extra_id_0>")) == 30
 
 
@@ -117,7 +117,7 @@ def test_a_published_model_goes_on_with_its_own_objective_and_tokens(stand_in, b
         "\n".join(row["text"] for row in tiny.read_lines(briefs / "train.jsonl")), encoding="cp1251"
     )
     made = plan(tmp_path / "run", INITIAL_CHECKPOINT_PATH=str(stand_in(name)), DATA=str(text))
-    batch, before = made.stream.batch(0, 16), made.vocabulary.framing.inputs.before
+    batch, before = made.stream.batch(range(16)), made.vocabulary.framing.inputs.before
     assert np.mean((batch.inputs == made.vocabulary.token_id(mask)).any(axis=1)) > 0.7
     assert np.all(batch.inputs[:, : len(before)] == before)
 

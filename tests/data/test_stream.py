@@ -50,7 +50,7 @@ def rows_of(split, view=PAIRS, packed=True, seed=0):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_each_epoch_has_every_example_once_with_its_frame_in_a_new_order(split, packed):
-    batch = rows_of(split, packed=packed).batch(0, 600)
+    batch = rows_of(split, packed=packed).batch(range(600))
     found, expected = (
         examples_in(batch),
         [([0, *inputs[:30], 1], [*targets[:11], 1]) for inputs, targets in EXAMPLES],
@@ -63,7 +63,7 @@ def test_each_epoch_has_every_example_once_with_its_frame_in_a_new_order(split, 
 def test_shuffling_reaches_across_shards(split):
     shard_of = np.repeat(range(len(split.shards)), [shard["documents"] for shard in split.shards])
     place = {tuple(inputs[:30]): shard_of[index] for index, (inputs, _) in enumerate(EXAMPLES)}
-    assert len({place[tuple(inputs[1:-1])] for inputs, _ in examples_in(rows_of(split).batch(0, 12))}) > 1
+    assert len({place[tuple(inputs[1:-1])] for inputs, _ in examples_in(rows_of(split).batch(range(12)))}) > 1
 
 
 @pytest.mark.parametrize("noised", [False, True])
@@ -73,14 +73,28 @@ def test_a_row_depends_only_on_its_position_and_the_seed(split, vocabulary, nois
         if noised
         else PAIRS
     )
-    whole = rows_of(split, view, seed=3).batch(0, 600)
+    whole = rows_of(split, view, seed=3).batch(range(600))
     for start in 590, 7, 230:
         np.testing.assert_array_equal(
-            rows_of(split, view, seed=3).batch(start, 10).inputs, whole.inputs[start : start + 10]
+            rows_of(split, view, seed=3).batch(range(start, start + 10)).inputs,
+            whole.inputs[start : start + 10],
         )
-    assert not np.array_equal(rows_of(split, view, seed=4).batch(0, 600).inputs, whole.inputs)
+    assert not np.array_equal(rows_of(split, view, seed=4).batch(range(600)).inputs, whole.inputs)
     if noised:  # each passage comes round about three times, with fresh noise
         assert len(np.unique(whole.inputs, axis=0)) > 590
+
+
+def test_a_stored_cursor_gives_the_same_rows_without_going_through_those_before(split, monkeypatch):
+    unbroken = rows_of(split)
+    unbroken.batch(range(2000))
+    resumed, surveyed = rows_of(split), []
+    resumed.seek([list(cursor) for cursor in unbroken.cursors])
+    monkeypatch.setattr(
+        RowStream, "_after", lambda *given, real=RowStream._after: surveyed.append(given) or real(*given)
+    )
+    found = resumed.batch(range(2000, 2005))
+    assert len(surveyed) <= 3 and resumed.cursors[0].epoch > 5
+    np.testing.assert_array_equal(found.inputs, unbroken.batch(range(2000, 2005)).inputs)
 
 
 def test_a_mixture_gives_each_stream_its_share_of_every_batch_and_its_rows_in_order():

@@ -10,9 +10,9 @@ from t5x_ru.training.step import State
 
 def save_all(folder, *progresses):
     checkpoints = Checkpoints(folder)
-    with checkpoints.writer() as save:
+    with checkpoints.writer() as writer:
         for progress in progresses:
-            save(State({"w": jnp.full(3, progress.step)}, {"m": jnp.zeros(3)}), progress)
+            writer.save(State({"w": jnp.full(3, progress.step)}, {"m": jnp.zeros(3)}), progress)
     return checkpoints
 
 
@@ -20,7 +20,7 @@ def scored(step, score, yardstick="a"):
     return Progress(step, score=score, yardstick=yardstick)
 
 
-def test_the_latest_the_best_and_milestones_are_kept(tmp_path):
+def test_the_latest_two_the_best_and_milestones_are_kept(tmp_path):
     history = (
         scored(1, -3),
         Progress(2, milestone=True),
@@ -30,7 +30,7 @@ def test_the_latest_the_best_and_milestones_are_kept(tmp_path):
         Progress(10),
     )
     checkpoints = save_all(tmp_path, *history)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "2", "3"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "2", "3", "5"]
     assert checkpoints.best().step == 3
     assert checkpoints.read(3, "parameters", {"w": jnp.zeros(3, int)})["w"].tolist() == [3, 3, 3]
 
@@ -50,8 +50,8 @@ def test_an_unfinished_save_is_no_checkpoint_and_is_cleared(tmp_path):
 
 @pytest.mark.parametrize("name", ["run [2]", "a*b?", "мой запуск", "100% #1|x", "{a,b}", "gs:x"])
 def test_any_folder_name_serves(tmp_path, name):
-    checkpoints = save_all(tmp_path / name, Progress(1), Progress(2))
-    assert checkpoints.steps() == [2]
+    checkpoints = save_all(tmp_path / name, Progress(1), Progress(2), Progress(3))
+    assert checkpoints.steps() == [2, 3]
     assert checkpoints.read(2, "parameters", {"w": jnp.zeros(3, int)})["w"].tolist() == [2, 2, 2]
 
 

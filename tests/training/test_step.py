@@ -1,3 +1,6 @@
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +8,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from t5x_ru.data.batch import Lengths, make_batch
+from t5x_ru.data.loader import batch_shapes
 from t5x_ru.models.config import Compute
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import assemble, initialize
@@ -116,6 +120,31 @@ def test_a_new_model_starts_within_1_of_a_uniform_guess(variant, width):
     examples = list(zip(tiny.sequences(0, 64, 20, 8000), tiny.sequences(1, 64, 10, 8000), strict=True))
     loss = jax.jit(lambda *given: trainer_for(config).gradients(*given)[1])
     assert abs(loss(initialize(config, 0), in_parts(unpacked(examples))) - np.log(8000)) < 1
+
+
+@pytest.mark.parametrize("remat", ["light", "full"])
+def test_computing_again_changes_no_gradient_and_keeps_less(remat):
+    config, batch = tiny.config(encoder_layers=6), in_parts(unpacked(tiny.examples(0, 8)))
+    parameters, found = initialize(config, 0), []
+    for compute in Compute(), Compute(remat=remat):
+        trainer = dataclasses.replace(trainer_for(config), compute=compute)
+        gradients = functools.partial(trainer.gradients, dropout=Dropout(0.1))
+        program = jax.jit(gradients).lower(parameters, batch).compile()
+        found.append((program(parameters, batch)[0], program.memory_analysis().temp_size_in_bytes))
+    (expected, most), (gradients, less) = found
+    assert less < 0.8 * most
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(gradients[name], gradient, atol=1e-5 * np.abs(gradient).max())
+
+
+def test_the_program_does_not_grow_with_depth():
+    def size(layers):
+        trainer = trainer_for(tiny.config(encoder_layers=layers, decoder_layers=layers), "adafactor")
+        return (
+            trainer.trace(batch_shapes(2, 1, Lengths(20, 10), 0, trainer.mesh)).lower().as_text().count("\n")
+        )
+
+    assert size(48) == size(6)
 
 
 def test_a_step_with_a_gradient_that_is_not_finite_changes_nothing():

@@ -1,0 +1,191 @@
+"""What a training step takes of each device, worked out from shapes. Nothing is allocated or compiled."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from t5x_ru.data.batch import Lengths
+from t5x_ru.models.config import REMAT_CHOICES, ModelConfig
+from t5x_ru.models.parameters import VOCABULARY_TABLES, is_stacked, parameter_shapes
+from t5x_ru.training.optimizers import Optimizer
+
+_USABLE = 0.85  # of a device's memory; the rest goes to fragments and the runtime
+_LEAST_TOKENS = 2048  # in a device's microbatch; with fewer, recomputing is the better bargain
+
+
+class Grid(NamedTuple):
+    """The sizes of a mesh."""
+
+    data: int
+    fsdp: int
+    tensor: int
+
+    @property
+    def row_shards(self) -> int:
+        return self.data * self.fsdp
+
+
+class Placement(NamedTuple):
+    grid: Grid
+    microbatches: int
+    remat: str
+
+
+class Memory(NamedTuple):
+    """Bytes on one device. The first two are exact, and the others upper estimates."""
+
+    weights: int
+    optimizer: int
+    gradients: int  # with the weights' working copies
+    activations: int
+
+
+class Collective(NamedTuple):
+    kind: str
+    axis: str
+    purpose: str
+    sent: int  # bytes from each device in a step, if the devices form a ring
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    config: ModelConfig
+    lengths: Lengths
+    rows: int
+    optimizer: str
+    dtype: str
+
+    def flops(self) -> int:
+        """Of the matrix products of a step, forward and backward. Nothing recomputed is counted."""
+        config, (inputs, targets) = self.config, self.lengths
+        heads = config.num_heads * config.head_dim
+        feed_forward = config.embed_dim * config.mlp_dim * (2 + config.gated)
+
+        def attention(queries: int, keys: int) -> int:
+            return 2 * heads * ((queries + keys) * config.embed_dim + queries * keys)
+
+        encoder = attention(inputs, inputs) + inputs * feed_forward
+        decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
+        head = targets * config.embed_dim * config.padded_vocab_size
+        return 6 * self.rows * (config.encoder_layers * encoder + config.decoder_layers * decoder + head)
+
+    def memory(self, placement: Placement) -> Memory:
+        grid, microbatches, remat = placement
+        weights, optimizer = _state_bytes(self.config, self.optimizer, grid)
+        gradients = weights * (1 + (microbatches > 1) + (self._width == 2) / 2)
+        if grid.fsdp > 1:  # a layer and the tables in full, the next layer on its way, and their gradients
+            gradients += (2 * self._width + 4) * _gathered_at_once(self.config) / grid.tensor
+        rows = self.rows // (grid.row_shards * microbatches)
+        return Memory(weights, optimizer, int(gradients), int(rows * self._row_bytes(remat, grid.tensor)))
+
+    def collectives(self, placement: Placement) -> list[Collective]:
+        (data, fsdp, tensor), microbatches, remat = placement
+        config, (inputs, targets) = self.config, self.lengths
+        weights = sum(math.prod(shape.shape) for shape in parameter_shapes(config).values()) / tensor
+        passes = 2 + (remat == "full")
+        sums = 2 * config.encoder_layers * inputs + config.decoder_layers * (3 * targets + inputs / 2)
+        hidden = self.rows / (data * fsdp) * sums * config.embed_dim * self._width
+        found = [
+            ("all-gather", "fsdp", "weights", fsdp, passes * microbatches * weights * self._width),
+            ("reduce-scatter", "fsdp", "gradients", fsdp, microbatches * weights * self._width),
+            ("all-reduce", "data", "gradients", data, 2 * microbatches * weights / fsdp * self._width),
+            ("all-reduce", "tensor", "activations", tensor, 2 * passes * hidden),
+        ]
+        return [
+            Collective(kind, axis, purpose, int(size * (count - 1) / count))
+            for kind, axis, purpose, count, size in found
+            if count > 1
+        ]
+
+    def fits(self, placement: Placement, limit: float) -> bool:
+        return sum(self.memory(placement)) <= _USABLE * limit
+
+    def microbatch_counts(self, grid: Grid) -> list[int]:
+        own = self.rows // grid.row_shards
+        return [count for count in range(1, own + 1) if own % count == 0]
+
+    def settle(self, grid: Grid, limit: float, microbatches: int | None, remat: str | None) -> Placement:
+        """Fills in what is None: the least recomputing, then the fewest microbatches, within `limit` bytes.
+
+        If nothing fits, the choice is that which takes least.
+        """
+        counts = [microbatches] if microbatches else self.microbatch_counts(grid)
+        tokens = self.rows // grid.row_shards * sum(self.lengths)
+        choices = [
+            Placement(grid, count, kind) for kind in ([remat] if remat else REMAT_CHOICES) for count in counts
+        ]
+        choices.sort(key=lambda one: one.microbatches > 1 and tokens / one.microbatches < _LEAST_TOKENS)
+        leanest = min(choices, key=lambda one: sum(self.memory(one)))
+        return next((one for one in choices if self.fits(one, limit)), leanest)
+
+    def suggest(self, devices: int, limit: float) -> Placement | None:
+        """Of the placements that fit, one that recomputes little and then sends least."""
+        settled = (self.settle(grid, limit, None, None) for grid in self._grids(devices))
+        return min(
+            (one for one in settled if self.fits(one, limit)),
+            key=lambda one: (one.remat == "full", sum(part.sent for part in self.collectives(one))),
+            default=None,
+        )
+
+    def _grids(self, devices: int) -> Iterator[Grid]:
+        # A tensor axis talks in every layer, so it must stay within the fast links of one host.
+        for tensor in _divisors(math.gcd(devices, self.config.num_heads, self.config.mlp_dim, 8)):
+            if self.rows % (devices // tensor) == 0:
+                for fsdp in _divisors(math.gcd(devices // tensor, self.config.embed_dim)):
+                    yield Grid(devices // tensor // fsdp, fsdp, tensor)
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+    def _row_bytes(self, remat: str, tensor: int) -> float:
+        """What the backward pass keeps of one row, and what it works on."""
+        config, width, (inputs, targets) = self.config, self._width, self.lengths
+        split = {axis: 1 if size % tensor else tensor for axis, size in config.axis_sizes.items()}
+        heads, units = config.num_heads / split["heads"], config.mlp_dim / split["mlp"]
+        joined, stream = width * heads * config.head_dim, width * config.embed_dim
+        block = config.embed_dim * 8 + 2 * stream  # a norm, in float32, and a dropout mask
+
+        # Each as a pair: all that it keeps, and only the results of its products with weights.
+        def attention(queries: int, keys: int) -> np.ndarray:
+            weights = keys * heads * (5 + width)
+            return queries * np.array([block + 2 * joined + weights, stream + joined]) + keys * 2 * joined
+
+        feed_forward = np.array([block, stream]) + units * width * (1 + config.gated) * np.array([4, 1])
+        encoder = attention(inputs, inputs) + inputs * feed_forward
+        decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
+        everything, products = config.encoder_layers * encoder + config.decoder_layers * decoder
+        layer_inputs = stream * (config.encoder_layers * inputs + config.decoder_layers * targets)
+        kept = {"none": everything, "light": products + layer_inputs, "full": layer_inputs}[remat]
+        working = (1 + (remat != "none")) * max(encoder[0], decoder[0])
+        return kept + working + 12 * targets * config.padded_vocab_size / split["vocab"]
+
+
+@functools.cache
+def _state_bytes(config: ModelConfig, optimizer: str, grid: Grid) -> tuple[int, int]:
+    mesh: Any = jax.sharding.AbstractMesh(tuple(grid), Grid._fields)
+    parameters = parameter_shapes(config, mesh)
+    statistics = Optimizer(optimizer, config).shapes(parameters, mesh)
+    return _shard_bytes(parameters.values()), _shard_bytes(jax.tree.leaves(statistics))
+
+
+def _shard_bytes(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+
+@functools.cache
+def _gathered_at_once(config: ModelConfig) -> int:
+    return sum(
+        math.prod(shape.shape[is_stacked(name) :])
+        for name, shape in parameter_shapes(config).items()
+        if name.startswith("decoder.") or name in VOCABULARY_TABLES
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

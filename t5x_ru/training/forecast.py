@@ -1,0 +1,141 @@
+"""What a run would take on hardware that is not here, from its request alone."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from t5x_ru.buckets import locate
+from t5x_ru.data.batch import Lengths
+from t5x_ru.data.cache import TokenCache
+from t5x_ru.errors import require_choice
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.parameters import count_parameters
+from t5x_ru.objectives import OBJECTIVES, make_objective
+from t5x_ru.opening import open_config
+from t5x_ru.sharding import mesh_sizes
+from t5x_ru.text.vocabulary import Vocabulary
+from t5x_ru.training import sizing
+from t5x_ru.training.configuration import Request
+from t5x_ru.training.diet import NATIVE_OBJECTIVES
+from t5x_ru.training.footprint import Grid, Placement, Workload
+from t5x_ru.training.optimizers import usual_optimizer
+from t5x_ru.training.run_folder import RunFolder
+from t5x_ru.training.settings import SUMMARIES, Macros, overlay
+
+
+class Chip(NamedTuple):
+    """From its maker's data sheet."""
+
+    teraflops: float  # dense, in bfloat16
+    gigabytes: float
+    share: float = 1.0  # of its memory that JAX takes by default
+
+
+CHIPS = {
+    "v4": Chip(275, 32),
+    "v5e": Chip(197, 16),
+    "v5p": Chip(459, 95),
+    "v6e": Chip(918, 32),
+    "a100-40": Chip(312, 40, 0.75),
+    "a100": Chip(312, 80, 0.75),
+    "h100": Chip(989, 80, 0.75),
+}
+_USUAL_VOCABULARY, _USUAL_LENGTHS = 32_000, Lengths(512, 128)
+
+
+def forecast(request: Request, devices: int, chip_name: str | None, utilisation: float) -> dict[str, Any]:
+    """The figures that `t5x-ru plan --json` prints."""
+    assumed: list[str] = []
+    macros, config = _settings_and_model(request, assumed)
+    grid = Grid(*mesh_sizes(macros["MESH"], devices))
+    given_parts = macros.get("NUM_MICROBATCHES")
+    rows = macros.get("BATCH_SIZE") or sizing.usual_batch(False, grid.row_shards * (given_parts or 1))
+    sizing.require_division(rows, given_parts or 1, grid.row_shards)
+    work = Workload(
+        config,
+        _lengths(request, macros, config, assumed),
+        rows,
+        macros.get("OPTIMIZER") or usual_optimizer(config, "INITIAL_CHECKPOINT_PATH" in macros),
+        macros.get("DTYPE", "bfloat16"),
+    )
+    if chip_name is not None:
+        require_choice("--chip", chip_name := chip_name.lower().removeprefix("tpu").strip(" -_"), CHIPS)
+    chip = CHIPS[chip_name] if chip_name else None
+    limit = chip.gigabytes * chip.share * 1e9 if chip else float("inf")
+    placement = work.settle(grid, limit, given_parts, macros.get("REMAT"))
+    figures = {
+        "parameters": count_parameters(config),
+        "rows": rows,
+        "lengths": work.lengths._asdict(),
+        "optimizer": work.optimizer,
+        "dtype": work.dtype,
+        "flops": work.flops(),
+        **_describe(work, placement),
+        "assumed": assumed,
+    }
+    if not chip:
+        return figures
+    fits, seconds = (
+        work.fits(placement, limit),
+        work.flops() / (devices * chip.teraflops * 1e12 * utilisation),
+    )
+    better = None if fits else work.suggest(devices, limit)
+    return figures | {
+        "chip": chip_name,
+        "limit": int(limit),
+        "fits": fits,
+        "suggestion": better and _describe(work, better),
+        "utilisation": utilisation,
+        "step_seconds": seconds,
+        "steps": macros.get("TRAIN_STEPS"),
+    }
+
+
+def _describe(work: Workload, placement: Placement) -> dict[str, Any]:
+    return {
+        "mesh": placement.grid._asdict(),
+        "microbatches": placement.microbatches,
+        "remat": placement.remat,
+        "memory": work.memory(placement)._asdict(),
+        "collectives": [one._asdict() for one in work.collectives(placement)],
+    }
+
+
+def _settings_and_model(request: Request, assumed: list[str]) -> tuple[Macros, ModelConfig]:
+    if "MODEL_DIR" in request.given and (run := RunFolder(locate(request.given["MODEL_DIR"]))).exists():
+        stored = run.manifest()
+        for_other_devices = ("MESH", "NUM_MICROBATCHES", "REMAT")
+        settings = {name: value for name, value in stored.settings.items() if name not in for_other_devices}
+        return overlay(request.defaults, settings, request.given), stored.model
+    macros = overlay(request.defaults, request.given)
+    if "INITIAL_CHECKPOINT_PATH" in macros:
+        return macros, open_config(macros["INITIAL_CHECKPOINT_PATH"], macros.get("REVISION"))
+    if "VOCABULARY" in macros and locate(macros["VOCABULARY"]).exists():
+        size = Vocabulary.load(macros["VOCABULARY"]).size
+    elif "DATA" in macros and TokenCache.is_at(folder := locate(macros["DATA"])):
+        size = TokenCache(folder).vocabulary.size
+    else:
+        size = _USUAL_VOCABULARY
+        assumed.append(f"a vocabulary of {size:,} ids (--vocab)")
+    architecture = dataclasses.asdict(request.new_architecture())
+    return macros, ModelConfig(**architecture, vocab_size=size, start_id=0, end_id=1, pad_id=0)
+
+
+def _lengths(request: Request, macros: Macros, config: ModelConfig, assumed: list[str]) -> Lengths:
+    given = macros.get("TASK_FEATURE_LENGTHS", {})
+    inputs = given.get("inputs", min(_USUAL_LENGTHS.inputs, config.longest or _USUAL_LENGTHS.inputs))
+    task = macros.get("MIXTURE_OR_TASK_NAME", "")
+    usual = next((name for name in OBJECTIVES if task.endswith(name)), macros.get("OBJECTIVE"))
+    if request.command == "pretrain":
+        usual = usual or NATIVE_OBJECTIVES.get(config.family, "span_corruption")
+    choices = [entry.get("objective", usual or SUMMARIES) for entry in macros.get("MIXTURE", [{}])]
+    if "targets" not in given and SUMMARIES in choices:
+        assumed.append(f"summaries of up to {_USUAL_LENGTHS.targets} tokens (TASK_FEATURE_LENGTHS)")
+    targets = given.get("targets") or max(
+        _USUAL_LENGTHS.targets
+        if choice == SUMMARIES
+        else make_objective(choice, request.objectives).target_room(inputs - 1) + 1
+        for choice in choices
+    )
+    for feature, length in ("inputs", inputs), ("targets", targets):
+        config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
+    return Lengths(inputs, targets)

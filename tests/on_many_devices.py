@@ -1,0 +1,101 @@
+"""What test_sharding.py measures in a process with simulated devices. It prints JSON."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+
+import jax
+import numpy as np
+
+from t5x_ru.data.batch import Lengths, make_batch
+from t5x_ru.data.loader import batch_shapes
+from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.inference import Runner, _generate
+from t5x_ru.models.config import Compute, ModelConfig
+from t5x_ru.models.parameters import initialize
+from t5x_ru.sharding import make_mesh, sharding_of
+from t5x_ru.training.configuration import read_request
+from t5x_ru.training.footprint import Grid, Placement, Workload
+from t5x_ru.training.optimizers import Optimizer
+from t5x_ru.training.step import Trainer
+
+import tiny
+
+FAMILIES = {name: tiny.V1_1 | {"family": name} for name in ("mt5", "umt5")} | {"t5": {}}
+FAMILIES |= {name: tiny.BART | {"family": name} for name in ("bart", "mbart", "pegasus")}
+BEAMS = DecodingOptions(num_beams=3, max_new_tokens=8, no_repeat_ngram_size=2)
+
+
+def train(family, *shapes):
+    """The first mesh is one device."""
+    config, lengths = tiny.config(**FAMILIES[family], num_heads=8, head_dim=4), Lengths(40, 20)
+    optimizer, found = "adafactor" if family == "t5" else "adamw", []
+    for shape in [None, *map(json.loads, shapes)]:
+        mesh = make_mesh(shape) if shape else make_mesh(devices=jax.devices()[:1])
+        trainer = Trainer(config, mesh, Compute(), Optimizer(optimizer, config), max_gradient_norm=1.0)
+        state, losses = trainer.start(initialize(config, 0, trainer.shapes.parameters)), []
+        for step in range(1, 21):
+            examples = tiny.examples(step % 3, 16)
+            batch = make_batch([examples[row : row + 2] for row in range(0, 16, 2)], lengths)
+            batch = jax.device_put(
+                jax.tree.map(lambda part: part[None], batch), sharding_of(mesh, None, "batch")
+            )
+            state, measures = trainer.step(state, batch, step, 3e-3)
+            losses.append(float(measures.loss))
+        written = Runner(config, state.parameters, mesh, Compute()).generate(tiny.sequences(0, 7, 20), BEAMS)
+        planned = Workload(config, lengths, 8, optimizer, "float32").memory(
+            Placement(Grid(**mesh.shape), 1, "none")
+        )
+        held = [
+            sum(leaf.addressable_shards[-1].data.nbytes for leaf in jax.tree.leaves(part)) for part in state
+        ]
+        found.append(
+            {
+                "losses": losses,
+                "summaries": [best.tokens for (best,) in written],
+                "held": held,
+                "planned": planned[:2],
+            }
+        )
+    return found
+
+
+def xxl(shape):
+    architecture = read_request(["models/t5_1_1_xxl.gin"]).new_architecture()
+    config = ModelConfig(**dataclasses.asdict(architecture), vocab_size=32128, start_id=0, end_id=1, pad_id=0)
+    mesh, compute, lengths = (
+        make_mesh(json.loads(shape)),
+        Compute("bfloat16", remat="full"),
+        Lengths(512, 114),
+    )
+    trainer = Trainer(config, mesh, compute, Optimizer("adafactor", config))
+    traced = trainer.trace(batch_shapes(1024, 1, lengths, 0, mesh))
+    rows = [
+        jax.ShapeDtypeStruct((256, width), kind, sharding=sharding_of(mesh, "batch"))
+        for width, kind in [(512, np.int32), (512, np.int32), (2, np.uint32)]
+    ]
+    with jax.set_mesh(mesh):
+        search = _generate.trace(
+            trainer.shapes.parameters, *rows, config=config, compute=compute, options=BEAMS
+        )
+        lowered = [
+            one.lower(lowering_platforms=(name,)).as_text()
+            for one in (traced, search)
+            for name in ("tpu", "cuda")
+        ]
+        program = traced.lower().compile()
+    gathered = re.findall(r"= \(?\w+\[([\d,]+)\][^=]* all-gather(?:-start)?\(", program.as_text())
+    work = Workload(config, lengths, 1024, "adafactor", "bfloat16")
+    return {
+        "partitions": [re.search(r"num_partitions = (\d+)", text)[1] for text in lowered],
+        "largest_gather": max(math.prod(map(int, sizes.split(","))) for sizes in gathered),
+        "state": program.memory_analysis().argument_size_in_bytes,
+        "working": program.memory_analysis().temp_size_in_bytes,
+        "planned": work.memory(Placement(Grid(**mesh.shape), 1, "full")),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,72 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from t5x_ru.sharding import arrange
+
+MESHES = [{"data": 8}, {"fsdp": 8}, {"tensor": 8}, {"data": 2, "fsdp": 2, "tensor": 2}]
+
+
+def measure(devices, *arguments):
+    command = [sys.executable, Path(__file__).with_name("on_many_devices.py"), *arguments]
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Involuntary full rematerialization" not in done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("family", "meshes"),
+    [
+        pytest.param("bart", MESHES[1:2], id="bart-fsdp"),
+        *(
+            pytest.param(name, MESHES, marks=pytest.mark.slow, id=name)
+            for name in ("t5", "mt5", "umt5", "bart", "mbart", "pegasus")
+        ),
+    ],
+)
+def test_every_mesh_follows_one_device_and_holds_what_plan_says(family, meshes):
+    single, *others = measure(8, "train", family, *map(json.dumps, meshes))
+    assert single["losses"][-1] < single["losses"][0]
+    for mesh, found in zip(meshes, others, strict=True):
+        assert found["losses"] == pytest.approx(single["losses"], abs=1e-4, rel=0), mesh
+        assert found["summaries"] == single["summaries"], mesh
+        assert found["held"] == found["planned"], mesh
+        if mesh == {"fsdp": 8}:  # norms and biases, which are not split, weigh more in so small a model
+            assert 1 / 8 <= sum(found["held"]) / sum(single["held"]) < 1 / 6
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [pytest.param({"fsdp": 256}, marks=pytest.mark.slow), {"data": 2, "fsdp": 32, "tensor": 4}],
+    ids=str,
+)
+def test_xxl_compiles_for_256_devices_a_layer_at_a_time_and_lowers_for_accelerators(mesh):
+    found = measure(256, "xxl", json.dumps(mesh))
+    print(found)
+    assert found["partitions"] == ["256"] * 4
+    assert found["largest_gather"] <= 32128 * 4096  # one table; a stack of matrices is three times that
+    assert found["state"] == pytest.approx(sum(found["planned"][:2]), rel=0.05)
+    assert found["working"] < 11e9 * 2  # less than the weights would take, even in bfloat16
+
+
+class Device:
+    platform, device_kind = "gpu", "simulated"
+
+    def __init__(self, number):
+        self.id, self.slice_index, self.process_index = number, number % 4, number % 4
+
+
+@pytest.mark.parametrize(("sizes", "within"), [((4, 4, 2), (1, 2)), ((2, 8, 2), (2,)), ((1, 4, 8), (2,))])
+def test_the_busiest_axes_stay_within_a_slice(sizes, within):
+    grid = arrange(sizes, [*map(Device, range(32))])
+    slices = np.vectorize(lambda device: device.slice_index)(grid)
+    assert grid.shape == sizes and len(set(grid.flat)) == 32
+    assert (slices.min(within) == slices.max(within)).all()
