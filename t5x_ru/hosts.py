@@ -87,20 +87,23 @@ class Vote:
         return earlier is not None and bool(earlier)
 
 
-def spread(shapes: Any, sharding: NamedSharding, make: Callable[[tuple[slice, ...]], Any]) -> Any:
+def spread(shapes: Any, sharding: NamedSharding, make: Callable[[Any], Any]) -> Any:
     """A tree of arrays over the devices. `make` gives the tree's part at an index, for our devices alone."""
     leaves, structure = jax.tree.flatten(shapes)
     named = len(sharding.spec)
     places = sharding.addressable_devices_indices_map(leaves[0].shape[:named])
     distinct = {repr(index): index for index in places.values()}
     parts = {key: jax.tree.leaves(make(index)) for key, index in distinct.items()}
-    return structure.unflatten(
-        jax.make_array_from_single_device_arrays(
-            leaf.shape,
-            sharding,
-            [jax.device_put(parts[repr(index)][number], device) for device, index in places.items()],
-        )
-        for number, leaf in enumerate(leaves)
+    return jax.tree.unflatten(
+        structure,
+        [
+            jax.make_array_from_single_device_arrays(
+                leaf.shape,
+                sharding,
+                [jax.device_put(parts[repr(index)][number], device) for device, index in places.items()],
+            )
+            for number, leaf in enumerate(leaves)
+        ],
     )
 
 

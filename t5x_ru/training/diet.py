@@ -218,7 +218,7 @@ def _describe_waste(share: str, view: View, train: CachedSplit) -> None:
     for block in train.blocks[:: -(-len(train.blocks) // 16)]:
         (keys, sizes), ends = view.survey(block), block.ends()[:, 0]
         reached = np.append(0, keys[:, 1])[np.searchsorted(keys[:, 0], ends[1:])]
-        documents, unused = documents + len(reached), unused + np.count_nonzero(reached <= ends[:-1])
+        documents, unused = documents + len(reached), unused + int(np.sum(reached <= ends[:-1]))
         longest = max(longest, sizes[:, 0].max(initial=0))
     if unused:
         message = "%s%.2g%% of the documents are too short for the objective, and are left out."
