@@ -18,7 +18,7 @@ setup(
         "absl-py>=2",
         "charset-normalizer>=3.4",
         "etils[epath]>=1.13",
-        "filelock>=3.16",
+        "filelock>=3.30",
         "flax>=0.12.8,<0.13",
         "gcsfs>=2025.3",
         "gin-config>=0.5",

@@ -75,8 +75,7 @@ def read_range(name: str, start: int, stop: int) -> bytes:
 
 def remove_folder(folder: Path) -> None:
     if in_bucket(folder):
-        for name in _client().find(str(folder)):
-            _client().rm_file(name)
+        _client().rm(str(folder), recursive=True)
     else:
         shutil.rmtree(folder)
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,13 @@ class UserError(ValueError):
 
 class SharedError(UserError):
     """One that every host of the job raises at the same point."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run on every host, after it had saved a checkpoint."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 class TruncationWarning(UserWarning):
@@ -32,11 +40,22 @@ class TruncationWarning(UserWarning):
 warnings.filterwarnings("always", category=TruncationWarning, append=True)
 
 
-def explain(error: UserError | OSError) -> str:
+def explain(error: BaseException) -> str | None:
+    """The line for a failure that the user can mend. A fault of ours has none."""
     if isinstance(error, UserError):
         return str(error)
-    place = f"{error.filename}: " if error.filename else ""
-    return f"{place}{error.strerror or error}; check the path, its permissions and the free space."
+    of_bucket = isinstance(error, OSError) and re.search(r"(^|[ /])b/[^/]+/o\b", str(error))
+    if of_bucket or type(error).__module__.startswith("gcsfs"):
+        return (
+            f"Cloud Storage refuses ({' '.join(str(error).split())}); check the bucket's name and your "
+            "access, or run `gcloud auth application-default login`."
+        )
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror or error}; check the path, its permissions and the free space."
+    if isinstance(error, RuntimeError) and str(error).startswith("RESOURCE_EXHAUSTED"):
+        return "The device is out of memory; in training see `t5x-ru plan`, and otherwise lower --batch-size."
+    return None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -55,15 +55,16 @@ def gather(value: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """If the block fails on any host, it does on all, so that none waits. It must hold no collective."""
+    """If the block fails on any host, it does on all, so that none waits. No host may wait inside it."""
     if jax.process_count() == 1:
         yield
         return
     problem = None
     try:
         yield
-    except (UserError, OSError) as error:
-        problem = explain(error)
+    except Exception as error:
+        if (problem := explain(error)) is None:
+            raise
     problems = gather(problem)
     for index, problem in enumerate(problems):
         if problem:

@@ -34,7 +34,8 @@ class Generated(NamedTuple):
 
 def cache_compiled_programs() -> None:
     """Keeps compiled programs on disk for later processes, unless the user has chosen a place already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Of several hosts only the first would write, and the others might then compile other programs than it.
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
 
 

@@ -1,6 +1,7 @@
 """The device mesh, and the one table from logical axes to its axes."""
 
 import collections
+import contextlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -59,6 +60,16 @@ def mesh_sizes(shape: Mapping[str, int], devices: int) -> list[int]:
     if math.prod(grid) != devices:
         raise UserError(f"MESH {dict(shape)} does not fit {devices} device(s); its product must equal that.")
     return grid
+
+
+def adapt_mesh(shape: dict[str, int], devices: int) -> dict[str, int]:
+    """A stored mesh, or the nearest that fits these devices. Weights that were split stay so."""
+    split = any(shape.get(axis, 1) != 1 for axis in ("fsdp", "tensor"))
+    for candidate in shape, shape | {"data": -1}, {"fsdp": -1, "tensor": shape.get("tensor", 1)}:
+        with contextlib.suppress(UserError):
+            mesh_sizes(candidate, devices)
+            return candidate
+    return {"fsdp": -1} if split else DEFAULT_MESH
 
 
 def host_mesh() -> Mesh:

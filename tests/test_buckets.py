@@ -1,5 +1,6 @@
 """Run folders and caches at gs:// paths, against an object store on 127.0.0.1."""
 
+import json
 import os
 import subprocess
 import sys
@@ -66,15 +67,22 @@ def test_a_run_in_a_bucket_resumes_past_damage_without_tensorflow_as_a_local_one
     cloud(*remote, "--steps", 6, without=["tensorflow"])
     assert store.reads.count("tokens/train-00000-000.inputs") <= 2  # once for each part, not for each example
     store.objects["runs/one/checkpoints/6/parameters/embedding.table/0.0"] = b"cut", 1
+    copied = json.dumps({"commit_timestamp_nsecs": 1}).encode()
+    store.objects["runs/one/checkpoints/7/_CHECKPOINT_METADATA"] = copied, 1
     store.objects["runs/one/checkpoints/8/parameters/_METADATA"] = b"left by a save that never ended", 1
     err = cloud(*remote, "--steps", 9, without=["tensorflow"]).err
     assert "Resuming after step 4" in err and "Traceback" not in err
     run = download(store, "runs/one/", tmp_path / "copy")
-    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["6.damaged", "8", "9"]
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["6.damaged", "7.damaged", "8", "9"]
     assert len(list(run.glob("tensorboard/*"))) == 2 and not (run / ".lock").exists()
     cli(*arguments, "--data", token_cache, "--out", tmp_path / "local", "--steps", 9)
     assert_same_run(run, tmp_path / "local")
     cloud("export", "gs://bucket/runs/one", tmp_path / "export", without=["tensorflow"])
+
+
+def test_a_bucket_that_does_not_exist_is_named(cloud, token_cache):
+    result = cloud("finetune", "--data", token_cache, "--out", "gs://typo/run", *QUICK, status=2)
+    assert "b/typo/o" in result.err and "check the bucket's name" in result.err
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from t5x_ru.sharding import arrange
+from t5x_ru.sharding import adapt_mesh, arrange, mesh_sizes
 
 MESHES = [{"data": 8}, {"fsdp": 8}, {"tensor": 8}, {"data": 2, "fsdp": 2, "tensor": 2}]
 
@@ -70,3 +70,16 @@ def test_the_busiest_axes_stay_within_a_slice(sizes, within):
     slices = np.vectorize(lambda device: device.slice_index)(grid)
     assert grid.shape == sizes and len(set(grid.flat)) == 32
     assert (slices.min(within) == slices.max(within)).all()
+
+
+@pytest.mark.parametrize(
+    ("stored", "devices", "sizes"),
+    [
+        ({"data": 2, "fsdp": 8, "tensor": 4}, 128, [4, 8, 4]),
+        ({"data": 2, "fsdp": 8, "tensor": 4}, 16, [1, 4, 4]),
+        ({"fsdp": 2, "tensor": 4}, 2, [1, 2, 1]),
+        ({"data": 8}, 3, [3, 1, 1]),
+    ],
+)
+def test_a_stored_mesh_keeps_its_weights_split_on_other_devices(stored, devices, sizes):
+    assert mesh_sizes(adapt_mesh(stored, devices), devices) == sizes

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 
 from t5x_ru.cli.arguments import positive
-from t5x_ru.errors import SharedError, UserError, explain
+from t5x_ru.errors import Interrupted, SharedError, UserError, explain
 
 
 def add_cluster(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def joined(options: argparse.Namespace) -> Iterator[None]:
         getattr(options, name, None) for name in ("coordinator_address", "process_count", "process_index")
     ]
     detect = getattr(options, "distributed", False)
-    if not detect and places == [None] * 3:
+    if (not detect and places == [None] * 3) or "devices" in options:  # `plan` only accepts these flags
         yield
         return
     address, count, index = places
@@ -51,18 +51,17 @@ def joined(options: argparse.Namespace) -> Iterator[None]:
     try:
         with results, contextlib.redirect_stdout(results if hosts.is_first() else sys.stdout):
             yield
+    except (SharedError, Interrupted):
+        raise  # every host is on its way out
     except (Exception, KeyboardInterrupt) as error:
-        if isinstance(error, SharedError) or hasattr(error, "number"):
-            raise  # every host is on its way out
         _abandon(error)
 
 
 def _abandon(error: BaseException) -> None:
     """Exits at once. A usual exit would wait for the other hosts, which are waiting for this one."""
-    if isinstance(error, UserError | OSError):
-        print(f"t5x-ru: error: {explain(error)}", file=sys.stderr)
-    elif not isinstance(error, KeyboardInterrupt):
+    message = explain(error)
+    if message is None and isinstance(error, Exception):
         traceback.print_exception(error)
-        print("t5x-ru: error: This host has failed, or lost another; start all again.", file=sys.stderr)
-    sys.stderr.flush()
-    os._exit(2 if isinstance(error, UserError | OSError) else 1)
+    lost = "This host has stopped, or has lost another; start them all again."
+    print(f"t5x-ru: error: {message or lost}", file=sys.stderr, flush=True)
+    os._exit(2 if message else 1)

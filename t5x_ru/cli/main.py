@@ -14,7 +14,7 @@ from t5x_ru.cli import data, evaluate, export, listing, plan, summarize, trainin
 from t5x_ru.cli.cluster import joined
 from t5x_ru.cli.generation import complete_switches
 from t5x_ru.environment import keep_tensorflow_offline
-from t5x_ru.errors import UserError, explain, suggest
+from t5x_ru.errors import Interrupted, UserError, explain, suggest
 from t5x_ru.packaged import CONFIG_FOLDER
 
 
@@ -47,15 +47,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as interruption:
-        return 128 + getattr(interruption, "number", signal.SIGINT)
-    except (UserError, OSError) as error:
-        return _fail(explain(error))
-    except RuntimeError as error:
-        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+        return 128 + (interruption.number if isinstance(interruption, Interrupted) else signal.SIGINT)
+    except Exception as error:
+        if (message := explain(error)) is None:
             raise
-        return _fail(
-            "The device is out of memory; in training see `t5x-ru plan`, and otherwise lower --batch-size."
-        )
+        print(f"t5x-ru: error: {message}", file=sys.stderr)
+        return 2
     return 0
 
 
@@ -96,8 +93,3 @@ def _notices() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.propagate = True
-
-
-def _fail(message: str) -> int:
-    print(f"t5x-ru: error: {message}", file=sys.stderr)
-    return 2

@@ -39,6 +39,8 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(figures))
         return
     lengths, memory = figures["lengths"], figures["memory"]
+    if figures["assumed"]:
+        print(f"All this assumes {' and '.join(figures['assumed'])}.\n")
     print(f"{figures['rows']} rows of {lengths['inputs']} + {lengths['targets']} tokens", end="; ")
     print(f"{figures['optimizer']}; {figures['dtype']}\n{_flags(figures)}\n")
     _line("Parameters", f"{figures['parameters']:,}", "exact")
@@ -50,23 +52,26 @@ def run(options: argparse.Namespace) -> None:
     print("Collectives, sent by a device each step" + ": none" * (not figures["collectives"]))
     for one in figures["collectives"]:
         _line(f"  {one['kind']} of {one['purpose']} over {one['axis']}", _bytes(one["sent"]), "estimate")
+    for axis in figures["replicated"]:
+        print(f"The mesh does not divide the model's {axis} axis, so every device holds all of it.")
     if "chip" in figures:
         _print_verdict(figures, options.devices)
-    if figures["assumed"]:
-        print(f"\nAll this assumes {' and '.join(figures['assumed'])}.")
 
 
 def _print_verdict(figures: dict[str, Any], devices: int) -> None:
-    chips = f"{devices} x {figures['chip']}, with {_bytes(figures['limit'])} each for JAX"
+    chips = f"{devices} x {figures['chip']}, counting on {_bytes(figures['limit'])} of each"
     print(f"\nBy this estimate the run {'fits' if figures['fits'] else 'does not fit'} on {chips}.")
     if better := figures["suggestion"]:
         print(f"It would, in {_bytes(sum(better['memory'].values()))}, with:\n  {_flags(better)}")
     elif not figures["fits"]:
-        print("No mesh of these devices fits it; add devices, shorten the rows, or use adafactor.")
+        leaner = "" if figures["optimizer"] == "adafactor" else ", use adafactor,"
+        print(f"No mesh of these devices fits it; add devices{leaner} or shorten the rows.")
         return
     steps, seconds = figures["steps"] or 1000, figures["step_seconds"]
-    hours = f"{steps:,} steps take {steps * seconds / 3600:,.1f} hours"
+    hours = f"{steps:,} steps take {steps * seconds / 3600:,.2f} hours"
     print(f"At {figures['utilisation']:.0%} of the peak rate, a step takes {seconds:.3g} s, and {hours}.")
+    if not figures["steps"]:
+        print("The steps of an epoch depend on the data; give --steps for the whole run's time.")
 
 
 def _flags(figures: dict[str, Any]) -> str:

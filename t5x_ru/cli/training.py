@@ -53,7 +53,6 @@ def register(commands: Commands) -> None:
         parser = add_command(commands, command, purpose, run)
         parser.set_defaults(command=command)
         add_run(parser, epochs)
-        add_cluster(parser)
 
 
 def add_run(parser: argparse.ArgumentParser, epochs: str) -> None:
@@ -82,6 +81,10 @@ def add_run(parser: argparse.ArgumentParser, epochs: str) -> None:
     )
     length.add_argument("--epochs", type=float, metavar="N", help=f"default: {epochs}")
     parser.add_argument("--prefix", metavar="TEXT", help="put before every document, here and by summarize")
+    parser.add_argument(
+        "--profile", action="store_true", help="record a few steps for TensorBoard's profiler"
+    )
+    add_cluster(parser)
 
 
 def split_bindings(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -111,7 +114,7 @@ def run(options: argparse.Namespace) -> None:
 
     with hosts.together():
         request = request_of(options)
-    folder = train(request)
+    folder = train(request, options.profile)
     if not hosts.is_first():
         return
     if (best := folder.chosen()).metrics:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 from jaxtyping import Int
@@ -16,6 +17,7 @@ _INDEXED_BY = {
     "sentences": ("documents", 2),
     "stems": ("sentences", 1),
 }
+_TABLES = ("documents", "sentences")  # these hold ends, so one row more
 _KEPT_BLOCKS = 768  # three windows: the one in use, the next, and the last, which a batch may straddle
 _REQUESTS = 16
 
@@ -24,15 +26,18 @@ class Fetcher:
     """Keeps the blocks last used, and fetches those to come in the background."""
 
     def __init__(self) -> None:
-        self.parts = functools.lru_cache(_KEPT_BLOCKS * (1 + len(_INDEXED_BY)))(FetchedBlock.fetch)
+        self.held = functools.lru_cache(_KEPT_BLOCKS)(_Held)
         self.arrays_in_use: set[str] = set()
-        self._pool = ThreadPoolExecutor(_REQUESTS)
+        self._pool = ThreadPool(_REQUESTS)  # unlike an executor's, its queue does not delay an exit
 
     def fetch_ahead(self, blocks: Iterable["FetchedBlock"]) -> None:
         """Of the arrays asked for so far. A failure is left to the read that needs the block."""
         for block in blocks:
             for array in list(self.arrays_in_use):
-                self._pool.submit(self.parts, block, array)
+                self._pool.apply_async(self.held(block).part, [array])
+
+    def __del__(self) -> None:
+        self._pool.close()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +51,22 @@ class FetchedBlock:
 
     def read(self, array: str, start: int, stop: int) -> Rows:
         self.fetcher.arrays_in_use.add(array)
-        first, values = self.fetcher.parts(self, array)
+        first, values = self.fetcher.held(self).part(array)
         return values[start - first : stop - first].astype(np.int64)
 
-    def fetch(self, array: str) -> tuple[int, Rows]:
-        start, stop = self.start, self.stop
-        if array in _INDEXED_BY:
-            table, column = _INDEXED_BY[array]
-            start, stop = self.fetcher.parts(self, table)[1][[0, -1], column].tolist()
-        is_table = array in ("documents", "sentences")  # these hold ends, so one row more
-        return start, self.source(array, start, stop + is_table)
+
+class _Held:
+    def __init__(self, block: FetchedBlock) -> None:
+        self._block, self._lock = block, threading.RLock()
+        self._parts: dict[str, tuple[int, Rows]] = {}
+
+    def part(self, array: str) -> tuple[int, Rows]:
+        """The block's rows of an array, and the place of the first. They are fetched once."""
+        with self._lock:
+            if array not in self._parts:
+                start, stop = self._block.start, self._block.stop
+                if array in _INDEXED_BY:
+                    table, column = _INDEXED_BY[array]
+                    start, stop = self.part(table)[1][[0, -1], column].tolist()
+                self._parts[array] = start, self._block.source(array, start, stop + (array in _TABLES))
+            return self._parts[array]

@@ -7,7 +7,9 @@ import itertools
 import logging
 import re
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from etils import epath
 
 from t5x_ru import hosts
 from t5x_ru.buckets import in_bucket, names_in, remove_folder, resolved
-from t5x_ru.errors import UserError
+from t5x_ru.errors import SharedError, UserError
 from t5x_ru.storage import read_json
 from t5x_ru.training.step import State
 
@@ -27,6 +29,10 @@ log = logging.getLogger(__name__)
 _REMOVED = ".removed"
 _COMMIT_FILE = "commit_success.txt"  # in a bucket, which cannot rename a folder, Orbax writes this last
 _SAVE_SECONDS = 3600
+# TensorStore's names for failures that say nothing of what is stored.
+_PASSING = re.compile(
+    "UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE|ABORTED|RESOURCE|UNKNOWN|INTERNAL"
+)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -99,39 +105,43 @@ class Checkpoints:
         except Exception as error:  # Orbax raises plain Exceptions too
             _hush_abandoned_reads()
             cause = error.__cause__ or error
-            if not isinstance(cause, OSError | ValueError | KeyError) or "PERMISSION_DENIED" in str(cause):
+            text = " ".join(str(cause).split())
+            if not isinstance(cause, OSError | ValueError | KeyError):
                 raise cause from None
-            raise self._damaged(step, " ".join(str(cause).split())[:200]) from None
+            if _PASSING.match(text) or (isinstance(cause, OSError) and type(cause) is not FileNotFoundError):
+                raise UserError(
+                    f"{self.at(step)} cannot be read now ({text[:200]}); check your access, and try again."
+                ) from None
+            raise self._damaged(step, text[:200]) from None
 
-    def read_latest(self, shapes: State) -> tuple[State, Progress]:
-        """The latest checkpoint that every host can read its part of."""
+    def read_latest(self, shapes: State) -> tuple[State | None, Progress]:
+        """The latest checkpoint that every host can read its part of, if there are any."""
         problems = []
-        for step in reversed(self.steps()):
+        for step in reversed(hosts.gather(self.steps())[0]):  # a network disk may show others an old listing
             problem = None
-            try:
-                progress = self.progress(step)
-                state = State(*(self.read(step, item, part) for item, part in shapes._asdict().items()))
-            except Damaged as error:
-                problem = str(error)
+            with hosts.together():
+                try:
+                    progress = self.progress(step)
+                    parts = [self.read(step, item, part) for item, part in shapes._asdict().items()]
+                except Damaged as error:
+                    problem = str(error)
             if not (problem := next(filter(None, hosts.gather(problem)), None)):
-                break
+                for earlier in problems:
+                    log.warning("%s. It is passed over.", earlier.rpartition(";")[0])
+                return State(*parts), progress
             problems.append(problem)
-            state = State({}, {})  # frees what this host did read
-        with hosts.together():
-            if problem:
-                raise UserError(problems[0])
-        for problem in problems:
-            log.warning("%s. It is passed over.", problem.rpartition(";")[0])
-        return state, progress
+            parts = []  # frees what this host did read
+        if problems:
+            raise SharedError(
+                f"{problems[0].rpartition(';')[0]}, and no earlier one is sound; copy it again."
+            )
+        return None, Progress(0)
 
     def set_aside_after(self, done: int) -> None:
         """Renames the damaged checkpoints that were passed over, as the run will write those steps anew."""
         for step in self.steps():
             if step > done:
-                names = (f"{step}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
-                aside = next(self.folder / name for name in names if not (self.folder / name).exists())
-                self.at(step).rename(aside)
-                log.warning("%s is kept as %s.", self.at(step), aside)
+                self._set_aside(step)
 
     @contextlib.contextmanager
     def writer(self) -> Iterator["Writer"]:
@@ -142,18 +152,16 @@ class Checkpoints:
         writer = Writer(self)
         try:
             yield writer
-        except BaseException:
-            if jax.process_count() == 1:  # with several, a save in flight may be waiting for a lost host
+        except BaseException as error:
+            # Otherwise a save in flight may be waiting for a host that is lost.
+            if jax.process_count() == 1 or isinstance(error, SharedError):
                 with contextlib.suppress(UserError):
                     writer.close()
             raise
         writer.close()
-        self.prune()
 
     def prune(self) -> None:
         """The one before the latest stays too, in case the latest turns out damaged."""
-        if not hosts.is_first():
-            return
         history = self.history()
         latest_sound = [progress for progress in history if progress.sound][-2:]
         kept = [*history[-1:], *latest_sound, *best_by_yardstick(history).values()]
@@ -171,9 +179,24 @@ class Checkpoints:
             self.folder.mkdir(exist_ok=True)
         whole = self.steps()
         for name in names_in(self.folder):
-            unfinished = ".orbax-checkpoint-tmp" in name or (name.isdecimal() and int(name) not in whole)
-            if unfinished or name.endswith(_REMOVED):
+            unmarked = name.isdecimal() and int(name) not in whole
+            if unmarked and self._was_finished(int(name)):
+                self._set_aside(int(name))
+            elif unmarked or ".orbax-checkpoint-tmp" in name or name.endswith(_REMOVED):
+                log.info("Removing %s, which an interruption left unfinished.", self.folder / name)
                 remove_folder(self.folder / name)
+
+    def _was_finished(self, step: int) -> bool:
+        """As one is that has been copied into a bucket only in part."""
+        with contextlib.suppress(FileNotFoundError, UserError):
+            return bool(read_json(self.at(step) / "_CHECKPOINT_METADATA").get("commit_timestamp_nsecs"))
+        return False
+
+    def _set_aside(self, step: int) -> None:
+        names = (f"{step}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
+        aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+        self.at(step).rename(aside)
+        log.warning("The damaged %s is kept as %s.", self.at(step), aside)
 
     def _damaged(self, step: int, cause: str) -> UserError:
         if step not in self.steps():
@@ -189,6 +212,7 @@ class Writer:
 
     def __init__(self, checkpoints: Checkpoints) -> None:
         self._checkpoints, self._step = checkpoints, 0
+        self._written, self._pruner = threading.Event(), ThreadPoolExecutor(1)
         # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
         # Stacked layers make few arrays, so a folder for each costs little.
         handlers = {item: ocp.StandardCheckpointHandler(use_ocdbt=False) for item in State._fields}
@@ -196,7 +220,7 @@ class Writer:
             ocp.CompositeCheckpointHandler(**handlers, progress=ocp.JsonCheckpointHandler()),
             async_options=ocp.options.AsyncOptions(
                 timeout_secs=_SAVE_SECONDS,
-                post_finalization_callback=checkpoints.prune,
+                post_finalization_callback=self._written.set,  # on the first host, just before the commit
                 # Made in the background, a folder that fails leaves the writers waiting for it.
                 create_directories_asynchronously=False,
             ),
@@ -207,18 +231,33 @@ class Writer:
         items: dict[str, Any] = {item: ocp.args.StandardSave(part) for item, part in state._asdict().items()}
         items["progress"] = ocp.args.JsonSave(dataclasses.asdict(progress))
         with self._explained():
-            self._orbax.wait_until_finished()
+            self._finish()
             self._step = progress.step
             self._orbax.save(resolved(self._checkpoints.at(progress.step)), args=ocp.args.Composite(**items))
 
     def check(self) -> None:
-        """Raises if the save in flight has failed."""
+        """Raises if the save in flight has failed. If it is written, older checkpoints may now go."""
         with self._explained():
             self._orbax.check_for_errors()
+            if self._written.is_set():
+                self._finish()
 
     def close(self) -> None:
-        with self._explained():
+        with self._pruner, self._explained():
+            self._finish()
             self._orbax.close()
+
+    def _finish(self) -> None:
+        self._orbax.wait_until_finished()
+        if self._written.is_set():
+            self._written.clear()
+            self._pruner.submit(self._prune)
+
+    def _prune(self) -> None:
+        try:
+            self._checkpoints.prune()
+        except Exception as error:  # they only take room, and the next save tries again
+            log.warning("Old checkpoints could not be removed (%s); the run goes on.", error)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from t5x_ru.models.config import REMAT_CHOICES, ModelConfig
 from t5x_ru.models.parameters import VOCABULARY_TABLES, is_stacked, parameter_shapes
 from t5x_ru.training.optimizers import Optimizer
 
-_USABLE = 0.85  # of a device's memory; the rest goes to fragments and the runtime
+USABLE = 0.85  # of a device's memory; the rest goes to fragments and the runtime
 _LEAST_TOKENS = 2048  # in a device's microbatch; with fewer, recomputing is the better bargain
 
 
@@ -78,7 +78,8 @@ class Workload:
         grid, microbatches, remat = placement
         weights, optimizer = _state_bytes(self.config, self.optimizer, grid)
         gradients = weights * (1 + (microbatches > 1) + (self._width == 2) / 2)
-        if grid.fsdp > 1:  # a layer and the tables in full, the next layer on its way, and their gradients
+        # A layer and the tables in full, the next layer on its way, and their gradients.
+        if grid.fsdp > 1 and self.config.embed_dim % grid.fsdp == 0:
             gradients += (2 * self._width + 4) * _gathered_at_once(self.config) / grid.tensor
         rows = self.rows // (grid.row_shards * microbatches)
         return Memory(weights, optimizer, int(gradients), int(rows * self._row_bytes(remat, grid.tensor)))
@@ -86,6 +87,8 @@ class Workload:
     def collectives(self, placement: Placement) -> list[Collective]:
         (data, fsdp, tensor), microbatches, remat = placement
         config, (inputs, targets) = self.config, self.lengths
+        if config.embed_dim % fsdp:  # the weights are not split after all
+            data, fsdp = data * fsdp, 1
         weights = sum(math.prod(shape.shape) for shape in parameter_shapes(config).values()) / tensor
         passes = 2 + (remat == "full")
         sums = 2 * config.encoder_layers * inputs + config.decoder_layers * (3 * targets + inputs / 2)
@@ -103,7 +106,7 @@ class Workload:
         ]
 
     def fits(self, placement: Placement, limit: float) -> bool:
-        return sum(self.memory(placement)) <= _USABLE * limit
+        return sum(self.memory(placement)) <= USABLE * limit
 
     def microbatch_counts(self, grid: Grid) -> list[int]:
         own = self.rows // grid.row_shards
@@ -122,6 +125,16 @@ class Workload:
         choices.sort(key=lambda one: one.microbatches > 1 and tokens / one.microbatches < _LEAST_TOKENS)
         leanest = min(choices, key=lambda one: sum(self.memory(one)))
         return next((one for one in choices if self.fits(one, limit)), leanest)
+
+    def carry_over(
+        self, grid: Grid, limit: float, stored: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Placement:
+        """For a run that moves to other devices: its stored choices if they fit, and else new ones."""
+        kept, asked = (
+            self.settle(grid, limit, macros.get("NUM_MICROBATCHES"), macros.get("REMAT"))
+            for macros in (stored, given)
+        )
+        return kept if kept.microbatches in self.microbatch_counts(grid) and self.fits(kept, limit) else asked
 
     def suggest(self, devices: int, limit: float) -> Placement | None:
         """Of the placements that fit, one that recomputes little and then sends least."""

@@ -1,44 +1,27 @@
 """What a run would take on hardware that is not here, from its request alone."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from t5x_ru.buckets import locate
 from t5x_ru.data.batch import Lengths
 from t5x_ru.data.cache import TokenCache
-from t5x_ru.errors import require_choice
+from t5x_ru.errors import UserError, require_choice
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.objectives import OBJECTIVES, make_objective
 from t5x_ru.opening import open_config
-from t5x_ru.sharding import mesh_sizes
+from t5x_ru.sharding import MESH_AXES, adapt_mesh, mesh_sizes
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import sizing
-from t5x_ru.training.configuration import Request
+from t5x_ru.training.chips import CHIPS
+from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
 from t5x_ru.training.diet import NATIVE_OBJECTIVES
-from t5x_ru.training.footprint import Grid, Placement, Workload
+from t5x_ru.training.footprint import USABLE, Grid, Placement, Workload
 from t5x_ru.training.optimizers import usual_optimizer
 from t5x_ru.training.run_folder import RunFolder
 from t5x_ru.training.settings import SUMMARIES, Macros, overlay
 
-
-class Chip(NamedTuple):
-    """From its maker's data sheet."""
-
-    teraflops: float  # dense, in bfloat16
-    gigabytes: float
-    share: float = 1.0  # of its memory that JAX takes by default
-
-
-CHIPS = {
-    "v4": Chip(275, 32),
-    "v5e": Chip(197, 16),
-    "v5p": Chip(459, 95),
-    "v6e": Chip(918, 32),
-    "a100-40": Chip(312, 40, 0.75),
-    "a100": Chip(312, 80, 0.75),
-    "h100": Chip(989, 80, 0.75),
-}
 _USUAL_VOCABULARY, _USUAL_LENGTHS = 32_000, Lengths(512, 128)
 
 
@@ -46,10 +29,15 @@ def forecast(request: Request, devices: int, chip_name: str | None, utilisation:
     """The figures that `t5x-ru plan --json` prints."""
     assumed: list[str] = []
     macros, config = _settings_and_model(request, assumed)
-    grid = Grid(*mesh_sizes(macros["MESH"], devices))
-    given_parts = macros.get("NUM_MICROBATCHES")
-    rows = macros.get("BATCH_SIZE") or sizing.usual_batch(False, grid.row_shards * (given_parts or 1))
-    sizing.require_division(rows, given_parts or 1, grid.row_shards)
+    shape = macros["MESH"] if "MESH" in request.given else adapt_mesh(macros["MESH"], devices)
+    grid, given_parts = Grid(*mesh_sizes(shape, devices)), request.given.get("NUM_MICROBATCHES", 1)
+    rows = macros.get("BATCH_SIZE") or sizing.usual_batch(False, grid.row_shards * given_parts)
+    if rows % grid.row_shards:
+        raise UserError(
+            f"BATCH_SIZE {rows} does not divide over {grid.row_shards} devices; take fewer, or give some to "
+            "the tensor axis of MESH."
+        )
+    sizing.require_division(rows, given_parts, grid.row_shards)
     work = Workload(
         config,
         _lengths(request, macros, config, assumed),
@@ -60,8 +48,8 @@ def forecast(request: Request, devices: int, chip_name: str | None, utilisation:
     if chip_name is not None:
         require_choice("--chip", chip_name := chip_name.lower().removeprefix("tpu").strip(" -_"), CHIPS)
     chip = CHIPS[chip_name] if chip_name else None
-    limit = chip.gigabytes * chip.share * 1e9 if chip else float("inf")
-    placement = work.settle(grid, limit, given_parts, macros.get("REMAT"))
+    limit = chip.limit if chip else float("inf")
+    placement = work.carry_over(grid, limit, macros, request.given)
     figures = {
         "parameters": count_parameters(config),
         "rows": rows,
@@ -70,6 +58,9 @@ def forecast(request: Request, devices: int, chip_name: str | None, utilisation:
         "dtype": work.dtype,
         "flops": work.flops(),
         **_describe(work, placement),
+        "replicated": [
+            axis for axis, size in config.axis_sizes.items() if size % getattr(grid, MESH_AXES[axis][0])
+        ],
         "assumed": assumed,
     }
     if not chip:
@@ -81,7 +72,7 @@ def forecast(request: Request, devices: int, chip_name: str | None, utilisation:
     better = None if fits else work.suggest(devices, limit)
     return figures | {
         "chip": chip_name,
-        "limit": int(limit),
+        "limit": int(USABLE * limit),
         "fits": fits,
         "suggestion": better and _describe(work, better),
         "utilisation": utilisation,
@@ -103,9 +94,7 @@ def _describe(work: Workload, placement: Placement) -> dict[str, Any]:
 def _settings_and_model(request: Request, assumed: list[str]) -> tuple[Macros, ModelConfig]:
     if "MODEL_DIR" in request.given and (run := RunFolder(locate(request.given["MODEL_DIR"]))).exists():
         stored = run.manifest()
-        for_other_devices = ("MESH", "NUM_MICROBATCHES", "REMAT")
-        settings = {name: value for name, value in stored.settings.items() if name not in for_other_devices}
-        return overlay(request.defaults, settings, request.given), stored.model
+        return overlay(request.defaults, stored.settings, request.given), stored.model
     macros = overlay(request.defaults, request.given)
     if "INITIAL_CHECKPOINT_PATH" in macros:
         return macros, open_config(macros["INITIAL_CHECKPOINT_PATH"], macros.get("REVISION"))
@@ -116,6 +105,10 @@ def _settings_and_model(request: Request, assumed: list[str]) -> tuple[Macros, M
     else:
         size = _USUAL_VOCABULARY
         assumed.append(f"a vocabulary of {size:,} ids (--vocab)")
+    if not request.architecture:
+        assumed.append(
+            f"a new run of {DEFAULT_MODEL_FILE} (--gin_file, --init, or --out with an existing run)"
+        )
     architecture = dataclasses.asdict(request.new_architecture())
     return macros, ModelConfig(**architecture, vocab_size=size, start_id=0, end_id=1, pad_id=0)
 

@@ -1,6 +1,7 @@
 """Keeps a second job out of a run folder."""
 
 import contextlib
+import errno
 import logging
 import threading
 import time
@@ -12,6 +13,7 @@ import filelock
 
 from t5x_ru.buckets import in_bucket
 from t5x_ru.errors import UserError
+from t5x_ru.storage import write_file
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +38,27 @@ class _FileLock:
     """The system frees it the moment its holder dies."""
 
     def __init__(self, path: Path) -> None:
-        self._lock = filelock.FileLock(path, blocking=False)
+        self._lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
+        self._lease = _Lease(path)
 
     def acquire(self) -> bool:
-        with contextlib.suppress(filelock.Timeout):
+        try:
             self._lock.acquire()
-        return self._lock.is_locked
+        except filelock.Timeout:
+            return False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+                raise
+            return self._lease.acquire()  # some network disks have no locks
+        return True
 
     def confirm(self) -> None:
-        pass
+        if not self._lock.is_locked:
+            self._lease.confirm()
 
     def release(self) -> None:
         self._lock.release(force=True)
+        self._lease.release()
 
 
 class _Lease:
@@ -72,7 +83,10 @@ class _Lease:
         return ours
 
     def confirm(self) -> None:
-        if not self._is_ours():
+        holder = ""
+        with contextlib.suppress(Exception):  # a request that fails is no reason to lose a checkpoint
+            holder = self._read()
+        if holder and not holder.startswith(self._owner):
             raise UserError(f"Another job has taken over {self._path.parent}, so this one stops; leave one.")
 
     def release(self) -> None:
@@ -87,7 +101,7 @@ class _Lease:
             with contextlib.suppress(
                 Exception
             ):  # whatever the network does, the next renewal may get through
-                if self._is_ours():
+                if self._is_ours() or not self._read():
                     self._write()
 
     def _is_ours(self) -> bool:
@@ -99,4 +113,4 @@ class _Lease:
         return ""
 
     def _write(self) -> None:
-        self._path.write_bytes(f"{self._owner} {time.time()}".encode())
+        write_file(self._path, f"{self._owner} {time.time()}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import tempfile
 import time
@@ -9,6 +10,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import jax
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
@@ -16,6 +18,8 @@ from tensorboardX.proto.summary_pb2 import Summary
 from t5x_ru import hosts
 from t5x_ru.buckets import in_bucket
 from t5x_ru.storage import write_file
+
+log = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
 _UPLOAD_SECONDS = 60
@@ -30,12 +34,17 @@ class Log:
     def store(self) -> None:
         """Makes what is written outlast the job. It comes before each checkpoint, so no step goes missing."""
 
+    def profile(self) -> contextlib.AbstractContextManager:
+        """Records what the devices do within the block."""
+        return contextlib.nullcontext()
+
 
 class _Files(Log):
     """Appends to files in `folder`. A bucket cannot be appended to, so it gets copies of them."""
 
     def __init__(self, run: Path, folder: Path, done: int) -> None:
-        self._run, self._folder, self._stored = run, folder, time.monotonic()
+        self._run, self.folder, self._stored = run, folder, time.monotonic()
+        self._uploaded: dict[Path, int] = {}
         if (run / METRICS_FILE).exists():
             lines = (run / METRICS_FILE).read_bytes().splitlines()
             write_file(
@@ -50,7 +59,7 @@ class _Files(Log):
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with (self._folder / METRICS_FILE).open("a", encoding="utf-8") as file:
+        with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
             print(json.dumps({"step": step} | finite), file=file)
         scalars = [
             {"tag": name, "simple_value": value} for name, value in finite.items() if value is not None
@@ -61,9 +70,17 @@ class _Files(Log):
 
     def store(self) -> None:
         self._stored = time.monotonic()
-        for path in self._folder.rglob("*") if in_bucket(self._run) else ():
-            if path.is_file():
-                write_file(self._run / str(path.relative_to(self._folder)), path.read_bytes())
+        try:
+            for path in self.folder.rglob("*") if in_bucket(self._run) else ():
+                if path.is_file() and self._uploaded.get(path) != (size := path.stat().st_size):
+                    write_file(self._run / str(path.relative_to(self.folder)), path.read_bytes())
+                    self._uploaded[path] = size
+        except Exception as error:  # the next try sends it all, and the run matters more than its log
+            log.warning("The logs could not be uploaded (%s); the run goes on.", error)
+
+    def profile(self) -> contextlib.AbstractContextManager:
+        log.info("Recording a profile in %s.", self._run / "tensorboard")
+        return jax.profiler.trace(self.folder.absolute() / "tensorboard")
 
     def _record(self, step: int, **content: object) -> None:
         self.events.write_event(Event(step=step, wall_time=time.time(), **content))

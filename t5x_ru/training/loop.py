@@ -13,7 +13,7 @@ import jax
 from t5x_ru import hosts
 from t5x_ru.buckets import locate
 from t5x_ru.data.loader import batch_shapes, prefetched_batches
-from t5x_ru.errors import SharedError, UserError
+from t5x_ru.errors import Interrupted, SharedError, UserError
 from t5x_ru.inference import Runner, cache_compiled_programs
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.progress import bars_are_shown, progress_bar
@@ -29,14 +29,10 @@ from t5x_ru.training.step import State
 log = logging.getLogger(__name__)
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal ended the run, after it had saved a checkpoint."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+_PROFILED = range(6, 11)  # steps, counted from where the run starts or resumes
 
 
-def train(request: Request) -> RunFolder:
+def train(request: Request, profile: bool = False) -> RunFolder:
     """Starts the run that `request` describes, or resumes it if its folder has a checkpoint."""
     if "MODEL_DIR" not in request.given:
         raise SharedError("Give a folder for the run with --out DIR.")
@@ -46,9 +42,8 @@ def train(request: Request) -> RunFolder:
             plan = plan_run(request, run)
         _require_same_plan(plan)
         cache_compiled_programs()
-        trainer, state, progress = plan.trainer, None, Progress(0)
-        if run.checkpoints.steps():
-            state, progress = run.checkpoints.read_latest(trainer.shapes)
+        trainer = plan.trainer
+        state, progress = run.checkpoints.read_latest(trainer.shapes)
         if progress.step >= plan.settings.train_steps:
             log.info("%s has done %d steps already; raise --steps to train on.", run.path, progress.step)
             return run
@@ -63,7 +58,7 @@ def train(request: Request) -> RunFolder:
                 gin_config = operative_config(plan.settings, trainer.config, plan.manifest.objectives)
                 run.write(plan.manifest, plan.vocabulary, gin_config)
         plan.stream.seek(progress.cursors)
-        _train(plan, run, state, progress.step)
+        _train(plan, run, state, progress.step, profile)
     return run
 
 
@@ -93,17 +88,18 @@ def _require_same_past(plan: Plan, run: RunFolder, progress: Progress) -> None:
     skips = Skips(plan.settings.skip_batches)
     if skips.passed(progress.step) != progress.skipped:
         fitting = [one.step for one in run.checkpoints.history() if skips.passed(one.step) == one.skipped]
+        which = f"the checkpoints after step {max(fitting)}" if fitting else "all checkpoints, to start over,"
         raise UserError(
-            f"SKIP_BATCHES changes what the run has trained on by step {progress.step}; to go back, move the "
-            f"checkpoints after step {max(fitting, default=0)} out of {run.checkpoints.folder}."
+            f"SKIP_BATCHES changes what the run has trained on by step {progress.step}; to go back, move "
+            f"{which} out of {run.checkpoints.folder}."
         )
 
 
-def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
+def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -> None:
     settings, trainer, validation, stream = plan.settings, plan.trainer, plan.validation, plan.stream
     last, rows, skips = settings.train_steps, settings.batch_size, Skips(settings.skip_batches)
     rival = best_by_yardstick(run.checkpoints.history()).get(validation.yardstick) if validation else None
-    best = rival.score if rival and rival.score is not None else -math.inf
+    best = hosts.gather(rival.score if rival else -math.inf)[0]
     shapes = batch_shapes(rows, settings.num_microbatches, stream.lengths, stream.masks, trainer.mesh)
     trainer.compile(shapes)
     with (
@@ -112,9 +108,15 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int) -> None:
         open_log(run.path, done) as record,
         prefetched_batches(stream, range(done + 1, last + 1), skips.batch_of, shapes) as batches,
         progress_bar("Training", last, done) as advance,
+        contextlib.ExitStack() as profiling,
     ):
-        meter, vote = Meter(done), hosts.Vote(trainer.mesh)
-        for step, (batch, cursors) in enumerate(batches, done + 1):
+        meter = Meter(done, plan.step_flops, trainer.mesh.local_devices[0], trainer.mesh.size)
+        vote = hosts.Vote(trainer.mesh)
+        for step, (batch, cursors) in enumerate(meter.timed(batches), done + 1):
+            if profile and step == min(done + _PROFILED.start, last):
+                profiling.enter_context(record.profile())
+            elif step == done + _PROFILED.stop:
+                profiling.close()
             rate = settings.rates(step)
             state, measures = trainer.step(state, batch, step, rate)
             stopping = vote(bool(signals)) and step < last

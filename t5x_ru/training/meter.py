@@ -3,20 +3,28 @@
 import collections
 import logging
 import math
+import resource
+import sys
 import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import jax
 
 from t5x_ru.errors import SharedError
+from t5x_ru.training.chips import chip_of
 from t5x_ru.training.step import Measures
 
 log = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
 _MOST_FAILURES = 10
 
 
 class Meter:
-    def __init__(self, done: int) -> None:
+    def __init__(self, done: int, step_flops: int, device: Any, devices: int) -> None:
+        chip, self._device = chip_of(device.device_kind), device
+        self._least_seconds = chip and step_flops / (devices * chip.teraflops * 1e12)
         self._step = done  # the last that has been read
         self.status = ""  # of the last reading, for the progress bar
         self._running: collections.deque[Measures] = collections.deque()
@@ -30,7 +38,17 @@ class Meter:
 
     def restart(self) -> None:
         self._finished: list[Measures] = []
-        self._start = time.perf_counter()
+        self._start, self._waited = time.perf_counter(), 0.0
+
+    def timed(self, batches: Iterator[Item]) -> Iterator[Item]:
+        """Passes them on, and counts the time spent waiting for them."""
+        while True:
+            start = time.perf_counter()
+            batch = next(batches, None)
+            self._waited += time.perf_counter() - start
+            if batch is None:
+                return
+            yield batch
 
     def add(self, measures: Measures) -> None:
         """Waits only for the step before this one, so the device always has its next step in hand."""
@@ -48,6 +66,10 @@ class Meter:
         )
         speed = sum(int(step.input_tokens) + int(step.target_tokens) for step in self._finished) / seconds
         self.status = f"loss {loss:.3f}, {speed:,.0f} tokens/s"
+        use = {}
+        if self._least_seconds:
+            use["model_flops_utilisation"] = share = self._least_seconds * len(self._finished) / seconds
+            self.status += f", {share:.0%} of the peak rate"
         if skipped := len(self._finished) - len(sound):
             log.warning("%d steps were skipped, as their gradient was not finite.", skipped)
         return {
@@ -56,7 +78,15 @@ class Meter:
             if sound
             else math.nan,
             "tokens_per_second": speed,
-        }
+            "data_wait_seconds": self._waited / len(self._finished),
+            "peak_memory_bytes": self._peak_memory(),
+        } | use
+
+    def _peak_memory(self) -> int:
+        """Of the device; for a CPU, of the process."""
+        if statistics := self._device.memory_stats():
+            return statistics["peak_bytes_in_use"]
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def _collect(self, leave: int) -> None:
         while len(self._running) > leave:

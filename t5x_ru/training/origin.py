@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +14,9 @@ from t5x_ru.opening import open_model
 from t5x_ru.saved_model import structural_decoding
 from t5x_ru.text.languages import UNSTATED
 from t5x_ru.text.vocabulary import Vocabulary
-from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
+from t5x_ru.training.configuration import Request
 from t5x_ru.training.run_folder import Manifest, RunFolder
 from t5x_ru.training.settings import Macros
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +62,6 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
     if codes := _language_codes(vocabulary, macros):
         vocabulary = vocabulary.with_languages(*codes)
     architecture = request.new_architecture()
-    if not request.architecture:
-        log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
     config = ModelConfig(
         **dataclasses.asdict(architecture),
         vocab_size=vocabulary.size,

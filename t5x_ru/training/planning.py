@@ -15,10 +15,10 @@ from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import Parameters, Shapes
 from t5x_ru.objectives import make_objective
-from t5x_ru.sharding import make_mesh, note_replicated, shard_count
+from t5x_ru.sharding import adapt_mesh, make_mesh, note_replicated, shard_count
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import diet, sizing
-from t5x_ru.training.configuration import Request
+from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
 from t5x_ru.training.footprint import Workload
 from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
@@ -51,6 +51,7 @@ class Plan:
     vocabulary: Vocabulary
     trainer: Trainer
     stream: Mixture
+    step_flops: int
     validation: Validation | None
     first_parameters: Callable[[Shapes], Parameters]
 
@@ -69,12 +70,16 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
         _require_same_settings(macros, stored, run)
     sources = diet.sources_of(macros)
 
-    mesh = _settle_mesh(macros, request)
+    if "MESH" not in request.given:
+        macros["MESH"] = adapt_mesh(macros["MESH"], jax.device_count())
+    mesh, devices = make_mesh(macros["MESH"]), f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
     _settle_batch(macros, request.given, mesh)
     built = next(filter(None, [source.built_cache() for source in sources]), None)
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
+    if not (earlier or request.architecture or "INITIAL_CHECKPOINT_PATH" in macros):
+        log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
     asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
     config.require_length("The length in DECODING", asked.steps)
     for feature, length in macros.get("TASK_FEATURE_LENGTHS", {}).items():
@@ -103,7 +108,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
 
     _settle_schedule(macros, config, stream.rows_per_epoch)
     work = Workload(config, lengths, macros["BATCH_SIZE"], macros["OPTIMIZER"], compute.dtype)
-    placement = sizing.place(work, mesh, macros.get("NUM_MICROBATCHES"), macros.get("REMAT"))
+    placement = sizing.place(work, mesh, macros, request.given, bool(stored and stored.devices != devices))
     macros["NUM_MICROBATCHES"], macros["REMAT"] = placement.microbatches, placement.remat
     compute = dataclasses.replace(compute, remat=placement.remat)
     note_replicated(mesh, config.axis_sizes)
@@ -142,12 +147,14 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             },
             decoding=decoding,
             data=food.record,
+            devices=devices,
             base_model=origin.base_model,
             validated=validation is not None,
         ),
         vocabulary=vocabulary,
         trainer=_trainer(settings, origin, mesh, compute),
         stream=stream,
+        step_flops=work.flops(),
         validation=validation,
         first_parameters=origin.parameters,
     )
@@ -164,16 +171,6 @@ def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, comput
         settings.z_loss,
         settings.max_gradient_norm,
     )
-
-
-def _settle_mesh(macros: Macros, request: Request) -> jax.sharding.Mesh:
-    try:
-        return make_mesh(macros["MESH"])
-    except UserError:
-        if "MESH" in request.given:
-            raise
-    macros["MESH"] = request.defaults["MESH"]  # the stored one was for other devices
-    return make_mesh(macros["MESH"])
 
 
 def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> None:

@@ -32,6 +32,7 @@ class Manifest:
     objectives: dict[str, dict[str, Any]]  # the fields of each that is in use
     decoding: dict[str, Any]  # the model's defaults, as validation used them
     data: list[dict[str, Any]]  # of each part: its size, checksum, objective and rate
+    devices: str  # those on which it last trained
     base_model: str | None  # the hub name that the run, or the run it came from, started with
     validated: bool  # when it last trained; if not, earlier scores no longer choose its model
 

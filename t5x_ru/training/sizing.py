@@ -10,6 +10,7 @@ from t5x_ru.data.batch import Lengths
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.training.footprint import Grid, Placement, Workload
+from t5x_ru.training.settings import Macros
 
 _LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
 _CPU_MICROBATCH_TOKENS = 512  # a CPU is fastest on work that stays in its cache
@@ -40,11 +41,17 @@ def require_division(rows: int, microbatches: int, shards: int) -> None:
         )
 
 
-def place(work: Workload, mesh: jax.sharding.Mesh, microbatches: int | None, remat: str | None) -> Placement:
-    """Fills in what is None to suit the devices at hand."""
+def place(work: Workload, mesh: jax.sharding.Mesh, macros: Macros, given: Macros, moved: bool) -> Placement:
+    """Fills in what `macros` leave open. A run that has `moved` to other devices keeps only what fits."""
     device, grid = mesh.local_devices[0], Grid(**mesh.shape)
+    microbatches, remat = macros.get("NUM_MICROBATCHES"), macros.get("REMAT")
     if device.platform != "cpu":
-        return work.settle(grid, device.memory_stats()["bytes_limit"], microbatches, remat)
+        limit = device.memory_stats()["bytes_limit"]
+        return (
+            work.carry_over(grid, limit, macros, given)
+            if moved
+            else work.settle(grid, limit, microbatches, remat)
+        )
     counts, tokens = work.microbatch_counts(grid), work.rows // grid.row_shards * sum(work.lengths)
     fewest = next((count for count in counts if tokens / count <= _CPU_MICROBATCH_TOKENS), counts[-1])
     return Placement(grid, microbatches or fewest, remat or "none")

@@ -95,6 +95,14 @@ def test_when_one_host_is_killed_the_other_ends_with_an_error(arguments, tmp_pat
         assert children[1 - victim].returncode
 
 
+@pytest.mark.slow
+def test_hosts_that_diverge_finish_the_save_in_flight_and_end(arguments, tmp_path):
+    ruin = ["--gin.LEARNING_RATE=1e38", "--gin.WARMUP_STEPS=0", "--gin.CHECKPOINT_PERIOD=1", "--steps", 99]
+    with two_hosts(*arguments, "--out", tmp_path, *ruin) as children:
+        assert all("diverged at step 2" in err for _, err in finish(children, 2))
+    assert RunFolder(tmp_path).checkpoints.steps() == [1]
+
+
 def test_a_folder_that_the_hosts_do_not_share_is_refused(arguments, tmp_path_factory):
     folders = [tmp_path_factory.mktemp("disk") for _ in range(2)]
     with two_hosts(*arguments, "--out", "run", folders=folders) as children:

@@ -130,3 +130,24 @@ def test_what_an_earlier_release_stored_opens_and_resumes(cli, tmp_path, monkeyp
     assert {step: found[int(step)] for step in expected["losses"]} == pytest.approx(
         expected["losses"], abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "failure", [PermissionError(13, "Permission denied"), ValueError("UNAVAILABLE: 503")]
+)
+def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(
+    cli, twelve_steps, monkeypatch, failure
+):
+    def fail(*_, **__):
+        raise failure
+
+    monkeypatch.setattr("orbax.checkpoint.StandardCheckpointHandler.restore", fail)
+    assert "12 cannot be read now" in cli("pretrain", "--out", twelve_steps, "--steps", 20, status=2).err
+
+
+def test_a_profile_is_recorded_and_the_log_has_waiting_and_memory(cli, twelve_steps, tmp_path):
+    run = shutil.copytree(twelve_steps, tmp_path / "run")
+    cli("pretrain", "--out", run, "--steps", 24, "--profile")
+    assert len(list(run.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    assert 1e8 < logged(run, "peak_memory_bytes")[24] <= peak and logged(run, "data_wait_seconds")[24] > 0

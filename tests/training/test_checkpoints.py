@@ -61,3 +61,12 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage):
     damage(tmp_path / "1" / "parameters" / "w" / "0")
     with pytest.raises(UserError, match="1 is damaged"):
         checkpoints.read(1, "parameters", {"w": jnp.zeros(3, int)})
+
+
+def test_a_checkpoint_is_committed_even_if_no_old_one_can_be_removed(tmp_path, monkeypatch, caplog):
+    def refuse(folder):
+        raise PermissionError(folder)
+
+    monkeypatch.setattr("t5x_ru.training.checkpoints.remove_folder", refuse)
+    assert save_all(tmp_path, *map(Progress, [1, 2, 3])).steps()[-2:] == [2, 3]
+    assert "could not be removed" in caplog.text
