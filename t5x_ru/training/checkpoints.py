@@ -116,7 +116,7 @@ class Checkpoints:
 
     def read_latest(self, shapes: State) -> tuple[State | None, Progress]:
         """The latest checkpoint that every host can read its part of, if there are any."""
-        problems = []
+        problems: list[str] = []
         for step in reversed(hosts.gather(self.steps())[0]):  # a network disk may show others an old listing
             problem = None
             with hosts.together():
