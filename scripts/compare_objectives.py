@@ -120,15 +120,17 @@ class Experiment:
         warnings.simplefilter("ignore", t5x_ru.TruncationWarning)
         texts, summaries = zip(*read_pairs(find_splits(self.options.summaries)[TEST], Layout()), strict=True)
         names = ["rouge1", "rouge2", "rougeL", "gazeta_rouge1"]
-        print(
-            f"| Pretraining | Steps | Test loss | {' | '.join(names)} |\n" + "|---" * (3 + len(names)) + "|"
-        )
+        print(f"| Pretraining | Steps | Test loss | With a wrong text | {' | '.join(names)} |")
+        print("|---" * (4 + len(names)) + "|")
         for arm in ARMS:
             scores = read_json(self.out / f"{arm}.json")
-            rows = t5x_ru.Summarizer.load(self.out / f"tuned_{arm}").token_scores(texts, summaries)
-            loss = -sum(map(sum, rows)) / sum(map(len, rows))
-            steps = 0 if arm == NONE else self.curve(f"pretrained_{arm}", "loss")[0][-1]
-            print(f"| {arm} | {steps:,} | {loss:.3f} | {' | '.join(f'{scores[key]:.2f}' for key in names)} |")
+            model = t5x_ru.Summarizer.load(self.out / f"tuned_{arm}")
+            cells = [arm, f"{0 if arm == NONE else self.curve(f'pretrained_{arm}', 'loss')[0][-1]:,}"]
+            for sources in texts, texts[1:] + texts[:1]:  # the gap shows how far a model reads its input
+                rows = model.token_scores(sources, summaries)
+                cells.append(f"{-sum(map(sum, rows)) / sum(map(len, rows)):.3f}")
+            cells += [f"{scores[key]:.2f}" for key in names]
+            print("|", " | ".join(cells), "|")
 
     def draw(self) -> None:
         figure = Figure(figsize=(10, 3.6), layout="constrained")
