@@ -152,5 +152,7 @@ def trained_run(briefs, vocabulary_file, private_cache, tmp_path_factory):
         "--prefix",
         "кратко: ",
     ]
-    assert main(["finetune", *map(str, arguments), *MICRO, "--gin.EVAL_PERIOD=150"]) == 0
+    # With dropout and the usual rate, so small a model does not always learn to read its input in time.
+    settings = ["--gin.EVAL_PERIOD=150", "--gin.DROPOUT_RATE=0", "--gin.LEARNING_RATE=0.02"]
+    assert main(["finetune", *map(str, arguments), *MICRO, *settings]) == 0
     return out

@@ -14,7 +14,7 @@ from t5x_ru.sharding import host_mesh
 
 import tiny
 
-QUICK = [*tiny.MICRO, "--gin.LOG_PERIOD=1", "--gin.EVAL_PERIOD=0"]
+QUICK = [*tiny.MICRO, "--gin.NUM_MICROBATCHES=2", "--gin.LOG_PERIOD=1", "--gin.EVAL_PERIOD=0"]
 
 
 def logged(run, name="loss"):

@@ -28,16 +28,18 @@ class Fetcher:
     def __init__(self) -> None:
         self.held = functools.lru_cache(_KEPT_BLOCKS)(_Held)
         self.arrays_in_use: set[str] = set()
-        self._pool = ThreadPool(_REQUESTS)  # unlike an executor's, its queue does not delay an exit
 
     def fetch_ahead(self, blocks: Iterable["FetchedBlock"]) -> None:
         """Of the arrays asked for so far. A failure is left to the read that needs the block."""
         for block in blocks:
             for array in list(self.arrays_in_use):
-                self._pool.apply_async(self.held(block).part, [array])
+                _pool().apply_async(self.held(block).part, [array])
 
-    def __del__(self) -> None:
-        self._pool.close()
+
+@functools.cache
+def _pool() -> ThreadPool:
+    """Unlike an executor's, its queue does not delay an exit."""
+    return ThreadPool(_REQUESTS)
 
 
 @dataclasses.dataclass(frozen=True)

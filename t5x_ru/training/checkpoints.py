@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import logging
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +13,13 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from absl import logging as absl_logging
 from etils import epath
 
 from t5x_ru import hosts
 from t5x_ru.buckets import in_bucket, names_in, remove_folder, resolved
 from t5x_ru.errors import SharedError, UserError
 from t5x_ru.storage import read_json
+from t5x_ru.training.orbax_noise import quieten_orbax
 from t5x_ru.training.step import State
 
 log = logging.getLogger(__name__)
@@ -33,16 +31,6 @@ _SAVE_SECONDS = 3600
 _PASSING = re.compile(
     "UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE|ABORTED|RESOURCE|UNKNOWN|INTERNAL"
 )
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax remarks on every save without OCDBT, and logs for each array the failure that we report once."""
-    origin = record.pathname + (record.getMessage() if record.name == "asyncio" else "")
-    return "Skipping merge of OCDBT" not in str(record.msg) and not (record.exc_info and "orbax" in origin)
-
-
-for _logger in absl_logging.get_absl_logger(), logging.getLogger("asyncio"):
-    _logger.addFilter(_is_news)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,12 +86,12 @@ class Checkpoints:
 
     def read(self, step: int, item: str, shapes: Any) -> Any:
         """One field of `State`, into the shards that `shapes` name. It writes nothing, and awaits no host."""
+        quieten_orbax()
         try:
             return ocp.StandardCheckpointHandler().restore(
                 epath.Path(resolved(self.at(step) / item)), args=ocp.args.StandardRestore(shapes)
             )
         except Exception as error:  # Orbax raises plain Exceptions too
-            _hush_abandoned_reads()
             cause = error.__cause__ or error
             text = " ".join(str(cause).split())
             if not isinstance(cause, OSError | ValueError | KeyError):
@@ -211,6 +199,7 @@ class Writer:
     """Saves in the background. Each host writes the shards that it holds."""
 
     def __init__(self, checkpoints: Checkpoints) -> None:
+        quieten_orbax()
         self._checkpoints, self._step = checkpoints, 0
         self._written, self._pruner = threading.Event(), ThreadPoolExecutor(1)
         # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
@@ -279,15 +268,3 @@ def best_by_yardstick(history: list[Progress]) -> dict[str | None, Progress]:
             rival = best.pop(progress.yardstick, progress)
             best[progress.yardstick] = progress if progress.score >= (rival.score or 0) else rival
     return best
-
-
-@functools.cache
-def _hush_abandoned_reads() -> None:
-    """When one read fails, Orbax drops those in flight, and each prints a page as it is collected."""
-    usual = sys.unraisablehook
-
-    def hook(problem: Any) -> None:
-        if not str(problem.exc_value).startswith("Encountered error while reading array"):
-            usual(problem)
-
-    sys.unraisablehook = hook

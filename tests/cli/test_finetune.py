@@ -112,8 +112,7 @@ def test_a_sharded_run_follows_a_single_device_and_resumes_on_one(
     mesh = "--gin.MESH={'data': 2, 'fsdp': 2, 'tensor': 2}"
     refusal = process(*arguments, mesh, "--gin.BATCH_SIZE=6", status=2, JAX_NUM_CPU_DEVICES="8")
     assert "BATCH_SIZE 6 does not divide over 4 devices" in refusal.err and not any(tmp_path.iterdir())
-    microbatches = RunFolder(unbroken).manifest().settings["NUM_MICROBATCHES"]
-    process(*arguments, mesh, "--steps", 5, f"--gin.NUM_MICROBATCHES={microbatches}", JAX_NUM_CPU_DEVICES="8")
+    process(*arguments, mesh, "--steps", 5, JAX_NUM_CPU_DEVICES="8")
     cli(*arguments, "--steps", 8)
     assert logged(tmp_path) == pytest.approx({step: logged(unbroken)[step] for step in range(1, 9)}, abs=1e-4)
 

@@ -24,7 +24,7 @@ MESH = "--gin.MESH={'fsdp': 2, 'tensor': 2}"
 @pytest.fixture(scope="module")
 def arguments(token_cache):
     """Dropout and packing are on."""
-    return ["finetune", "--data", token_cache, *QUICK, "--gin.DECAY_STEPS=60", "--gin.NUM_MICROBATCHES=2"]
+    return ["finetune", "--data", token_cache, *QUICK, "--gin.DECAY_STEPS=60"]
 
 
 @pytest.fixture(scope="module")
