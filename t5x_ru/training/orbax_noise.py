@@ -7,23 +7,21 @@ from typing import Any
 
 from absl import logging as absl_logging
 
+# What reads and writes say when they end after another has failed.
+_ABANDONED = ("Encountered error while reading array", "Event loop is closed")
+
 
 @functools.cache
 def quieten_orbax() -> None:
     for logger in absl_logging.get_absl_logger(), logging.getLogger("asyncio"):
         logger.addFilter(_is_news)
-    usual_unraisable, usual_uncaught = sys.unraisablehook, sys.excepthook
+    usual = sys.unraisablehook
 
-    def unraisable(problem: Any) -> None:  # reads that were dropped when another failed
-        if not str(problem.exc_value).startswith("Encountered error while reading array"):
-            usual_unraisable(problem)
+    def hook(problem: Any) -> None:
+        if not str(problem.exc_value).startswith(_ABANDONED):
+            usual(problem)
 
-    def uncaught(kind: Any, error: BaseException, trace: Any) -> None:  # the same for writes
-        from_native_code = trace is not None and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"
-        if not (from_native_code and str(error) == "Event loop is closed"):
-            usual_uncaught(kind, error, trace)
-
-    sys.unraisablehook, sys.excepthook = unraisable, uncaught
+    sys.unraisablehook = hook
 
 
 def _is_news(record: logging.LogRecord) -> bool:
