@@ -52,7 +52,9 @@ class Source:
     def __str__(self) -> str:
         return str(self.data or self.task)
 
+    @functools.cached_property
     def built_cache(self) -> TokenCache | None:
+        """Opened once, since that lists every file of it."""
         folder = locate(self.data) if self.data else None
         if folder and TokenCache.is_at(folder):
             return TokenCache(folder)
@@ -76,12 +78,12 @@ class Source:
         """That which the task ends with, if any."""
         if self.task:
             return self._bridge().objective_of(self.task)
-        return cache.objective if (cache := self.built_cache()) else None
+        return cache.objective if (cache := self.built_cache) else None
 
     def has_summaries(self) -> bool:
         if self.task:
             return self._bridge().has_summaries(self.task)
-        if cache := self.built_cache():
+        if cache := self.built_cache:
             return cache.contents.summaries
         path = next(iter(find_splits(str(self)).values()))[0]
         rows = read_rows([path], self.layout.encoding) if is_table(path, self.layout.encoding) else iter(())
@@ -100,13 +102,13 @@ class Source:
         """
         if self.task_dir and not self.task:
             log.warning("--task-dir has no effect on %s, which is not a task.", self)
-        if cache := self.built_cache():
+        if cache := self.built_cache:
             if self.max_shards:
                 log.warning("--max-shards has no effect on the built cache %s; all of it is used.", self)
             self._require_fit(cache, vocabulary, contents)
             return cache
-        if shared and self.data and self._bytes() > _MOST_SHARED_BYTES:
-            raise self._too_large(f"holds {self._bytes() / 1e6:,.0f} MB", contents, model_flags)
+        if shared and self.data and (size := self._bytes()) > _MOST_SHARED_BYTES:
+            raise self._too_large(f"holds {size / 1e6:,.0f} MB", contents, model_flags)
         recipe, home = self.recipe(vocabulary, contents), cache_home() / "tokens"
         most = _MOST_SHARED_FILES if shared else math.inf if self.max_shards else _MOST_FILES_UNASKED
         if self.task and len(recipe.files) > most:
@@ -121,7 +123,7 @@ class Source:
         if self.task:
             files, identity = self._bridge().source_files(self.task, vocabulary, contents, self.max_shards)
             return Recipe(files, identity, vocabulary, contents, self.objective())
-        if self.built_cache():
+        if self.built_cache:
             raise UserError(f"{self} is a token cache already; copy the folder if you need it elsewhere.")
         splits = {split: paths[: self.max_shards] for split, paths in find_splits(str(self)).items()}
         if TEST in splits and not (contents.summaries and self._is_sound(splits[TEST])):
@@ -146,11 +148,11 @@ class Source:
 
     def pairs(self, split: str | None) -> Iterator[tuple[str, str]]:
         """The documents and summaries of a split: by default test, else validation."""
-        if (self.task or self.built_cache()) and not self.has_summaries():
+        if (self.task or self.built_cache) and not self.has_summaries():
             raise UserError(f"{self} has no summaries to score against; give data that has.")
         if self.task:
             return self._bridge().texts(self.task, split, self.max_shards)
-        if cache := self.built_cache():
+        if cache := self.built_cache:
             split = choose_split(split, cache.splits, str(self))
             if split == TRAIN:
                 raise UserError(f"{self} keeps no text of its train split; evaluate on the files themselves.")
@@ -163,7 +165,7 @@ class Source:
         if self.task:
             pairs = self._bridge().texts(self.task, TRAIN, self.max_shards or 1)
             return (text for pair in pairs for text in pair)
-        if self.built_cache():
+        if self.built_cache:
             raise UserError(
                 f"{self} is a token cache, which keeps no training text; give the files themselves."
             )

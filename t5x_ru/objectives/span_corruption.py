@@ -1,8 +1,8 @@
 """T5's objective (Raffel et al., arXiv 1910.10683).
 
-text     Thank you for inviting me to your party last week.
-inputs   Thank you <0> me to your party <1>
-targets  <0> for inviting <1> last week.
+text     Новый мост через реку откроют уже в мае.
+inputs   Новый мост <0> откроют уже <1>
+targets  <0> через реку <1> в мае.
 """
 
 import bisect

@@ -95,10 +95,14 @@ def sources_of(macros: Macros) -> list[Source]:
 
 
 def parts_of(
-    macros: Macros, bindings: dict[str, dict[str, Any]], config: ModelConfig, pretraining: bool
+    sources: list[Source],
+    macros: Macros,
+    bindings: dict[str, dict[str, Any]],
+    config: ModelConfig,
+    pretraining: bool,
 ) -> list[Part]:
     parts = []
-    for entry, whole in zip(macros.get("MIXTURE", [{}]), sources_of(macros), strict=True):
+    for entry, whole in zip(macros.get("MIXTURE", [{}]), sources, strict=True):
         members = whole.members()
         total = sum(rate for _, rate in members)
         for source, rate in members:

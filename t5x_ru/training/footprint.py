@@ -109,8 +109,7 @@ class Workload:
         return sum(self.memory(placement)) <= USABLE * limit
 
     def microbatch_counts(self, grid: Grid) -> list[int]:
-        own = self.rows // grid.row_shards
-        return [count for count in range(1, own + 1) if own % count == 0]
+        return _divisors(self.rows // grid.row_shards)
 
     def settle(self, grid: Grid, limit: float, microbatches: int | None, remat: str | None) -> Placement:
         """Fills in what is None: the least recomputing, then the fewest microbatches, within `limit` bytes.

@@ -75,7 +75,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     mesh, devices = make_mesh(macros["MESH"]), f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
     _settle_batch(macros, request.given, mesh)
-    built = next(filter(None, [source.built_cache() for source in sources]), None)
+    built = next(filter(None, [source.built_cache for source in sources]), None)
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
     if not (earlier or request.architecture or "INITIAL_CHECKPOINT_PATH" in macros):
@@ -96,7 +96,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     fields = {
         name: kept.get(name, {}) | request.objectives.get(name, {}) for name in {*kept, *request.objectives}
     }
-    parts = diet.parts_of(macros, fields, config, pretraining=request.command == "pretrain")
+    parts = diet.parts_of(sources, macros, fields, config, pretraining=request.command == "pretrain")
     summarized = any(part.objective is None for part in parts)
     macros.setdefault("PREFIX", (built.contents.prefix if built else origin.prefix) if summarized else "")
     if macros["PREFIX"] and not summarized:
