@@ -1,30 +1,35 @@
 """Runs a model over lists of token sequences: sorted by length, in a few shapes, and back in order."""
 
-import dataclasses
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float
 
 from t5x_ru import hosts
+from t5x_ru.allocator import release_freed_memory
 from t5x_ru.data.batch import Batch, Example, Lengths, fill_rows, make_batch
-from t5x_ru.decoding.beam_search import beam_search
-from t5x_ru.decoding.interface import Hypotheses
 from t5x_ru.decoding.options import DecodingOptions
-from t5x_ru.decoding.sampling import sample
-from t5x_ru.models.config import Compute, ModelConfig
-from t5x_ru.models.parameters import Parameters, assemble
+from t5x_ru.models.config import Compute
+from t5x_ru.models.decoding_form import to_decoding_form
 from t5x_ru.models.stepper import TransformerStepper
-from t5x_ru.sharding import shard_count, sharding_of
+from t5x_ru.models.transformer import Transformer
+from t5x_ru.sharding import shard_count
+from t5x_ru.stages import Stages, spread_rows
 from t5x_ru.storage import cache_home
 from t5x_ru.text.framing import Tokens
 
-_SHORTEST_BUCKET = 64
+_CPU_SEQUENCES = 128  # side by side; with fewer, the products wait for their weights
+_CPU_CACHE_BYTES = 200 << 20  # of a batch, unless half the weights are larger still
+_CPU_STREAMS = 2  # batches at once; one keeps the cores busy through the small operations of the other
+# Operations of a call, from which more shapes save more time than compiling them takes.
+_CPU_LONG_WORK, _ACCELERATOR_LONG_WORK = 1e12, 1e14
 
 
 class Generated(NamedTuple):
@@ -32,20 +37,32 @@ class Generated(NamedTuple):
     score: float
 
 
+class Group(NamedTuple):
+    """A batch: its documents, and its shape."""
+
+    indices: list[int]
+    rows: int
+    length: int
+
+
 def cache_compiled_programs() -> None:
     """Keeps compiled programs on disk for later processes, unless the user has chosen a place already."""
     # Of several hosts only the first would write, and the others might then compile other programs than it.
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 
 
-@dataclasses.dataclass(frozen=True)
 class Runner:
-    config: ModelConfig
-    parameters: Parameters
-    mesh: jax.sharding.Mesh
-    compute: Compute
-    batch_size: int | None = None
+    def __init__(self, model: Transformer, mesh: jax.sharding.Mesh, compute: Compute) -> None:
+        """Takes `model` over, and puts it in its decoding form."""
+        self._mesh, self._compute = mesh, compute
+        self._weights = sum(weight.size for weight in jax.tree.leaves(model))
+        with jax.set_mesh(mesh):
+            to_decoding_form(model, compute)
+        self._stepper = TransformerStepper(model, compute)
+        self._compiled: set[tuple] = set()
+        release_freed_memory()
 
     def generate(
         self,
@@ -53,78 +70,96 @@ class Runner:
         options: DecodingOptions,
         seed: int = 0,
         progress: Callable[[int], object] = int,
+        batch_size: int | None = None,
     ) -> list[list[Generated]]:
         """Each input's candidates, best first. A sample depends on the seed and that input alone."""
-        results: list[list[Generated]] = [[] for _ in inputs]
-        for indices, rows, length in self._groups([len(tokens) for tokens in inputs]):
-            tokens, segments = fill_rows(_padded([[inputs[index]] for index in indices], rows), length)
-            seeds = np.zeros((rows, 2), np.uint32)
-            seeds[: len(indices)] = [
-                (seed, zlib.crc32(np.asarray(inputs[i], "<i4").tobytes())) for i in indices
+        lengths = [len(tokens) for tokens in inputs]
+        stages = Stages(self._stepper, self._mesh, options, self._is_long(lengths, options))
+
+        def search(group: Group) -> list[list[Generated]]:
+            documents = [inputs[index] for index in group.indices]
+            tokens, segments = fill_rows(_padded([[one] for one in documents], group.rows), group.length)
+            seeds = np.zeros((group.rows, 2), np.uint32)
+            seeds[: len(documents)] = [
+                (seed, zlib.crc32(np.asarray(one, "<i4").tobytes())) for one in documents
             ]
-            found = self._run(_generate, (tokens, segments, seeds), options=options)
-            for index, *candidates in zip(indices, *found, strict=False):
-                results[index] = [
+            return [
+                [
                     Generated(written[:count].tolist(), float(score))
                     for written, count, score in zip(*candidates, strict=True)
                     if score > -np.inf
                 ][: options.num_return_sequences]
-            progress(len(indices))
+                for candidates in zip(*stages.search(tokens, segments, seeds), strict=True)
+            ]
+
+        groups = list(
+            self._groups(
+                lengths, lambda length: batch_size or self._usual_batch(length, options), stages.thrifty
+            )
+        )
+        results: list[list[Generated]] = [[] for _ in inputs]
+        with contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(_CPU_STREAMS)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            each = pool.map if stages.thrifty and stages.on_one_cpu and not batch_size else map
+            for group, found in zip(groups, each(search, groups), strict=True):
+                for index, candidates in zip(group.indices, found, strict=False):
+                    results[index] = candidates
+                progress(len(group.indices))
+                if (shape := (group.rows, group.length, options)) not in self._compiled:
+                    self._compiled.add(shape)
+                    release_freed_memory()  # the compiler's
         return results
 
-    def log_probabilities(self, examples: Sequence[Example]) -> list[Float[np.ndarray, "target"]]:
+    def log_probabilities(
+        self, examples: Sequence[Example], batch_size: int | None = None
+    ) -> list[Float[np.ndarray, "target"]]:
         """The log-probability of each target token of each example."""
         results = [np.empty(0)] * len(examples)
-        for indices, rows, length in self._groups([len(example[0]) for example in examples]):
+        batch_size = batch_size or (8 if self._compute.on_cpu else 32) * shard_count(self._mesh, "batch")
+        for indices, rows, length in self._groups(
+            [len(example[0]) for example in examples], lambda _: batch_size
+        ):
             lengths = Lengths(length, _bucket(max(len(examples[index][1]) for index in indices)))
             batch = make_batch(_padded([[examples[index]] for index in indices], rows), lengths)
-            for index, row in zip(indices, self._run(_log_probabilities, (batch,)), strict=False):
+            with jax.set_mesh(self._mesh):
+                scores = score_batch(self._stepper.model, spread_rows(batch, self._mesh), self._compute)
+            for index, row in zip(indices, hosts.collect(scores), strict=False):
                 results[index] = row[: len(examples[index][1])]
         return results
 
-    def _groups(self, lengths: Sequence[int]) -> Iterator[tuple[list[int], int, int]]:
-        """Yields the indices of a batch, with its row count and length. The longest come first."""
-        shards = shard_count(self.mesh, "batch")
-        default = (8 if self.mesh.devices.flat[0].platform == "cpu" else 32) * shards
-        rows = min(self.batch_size or default, _power_of_two(len(lengths)))
-        rows += -rows % shards
+    def _is_long(self, lengths: Sequence[int], options: DecodingOptions) -> bool:
+        """Each token, read or written, meets about half the weights in two operations."""
+        work = self._weights * (sum(lengths) + len(lengths) * options.width * options.steps)
+        return work >= (_CPU_LONG_WORK if self._compute.on_cpu else _ACCELERATOR_LONG_WORK * self._mesh.size)
+
+    def _usual_batch(self, length: int, options: DecodingOptions) -> int:
+        rows = 32
+        if self._compute.on_cpu:
+            each = self._stepper.cache_bytes(length, options.width * options.steps)
+            most = min(max(_CPU_CACHE_BYTES, 2 * self._weights) // each, _CPU_SEQUENCES // options.width, 64)
+            rows = max(_power_of_two(most + 1) // 2, 8)
+        return rows * shard_count(self._mesh, "batch")
+
+    def _groups(
+        self, lengths: Sequence[int], most: Callable[[int], int], snug: bool = False
+    ) -> Iterator[Group]:
+        """The longest first. `most` gives the size of a batch of a length; if `snug`, the last is smaller."""
+        shards = shard_count(self._mesh, "batch")
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-        for start in range(0, len(order), rows):
-            yield order[start : start + rows], rows, _bucket(lengths[order[start]])
-
-    def _run(self, program: Callable, arrays: tuple, **static: Any) -> Any:
-        """Every host has all the rows, runs its own, and gets all the results."""
-        placed = hosts.spread(
-            arrays,
-            sharding_of(self.mesh, "batch"),
-            lambda index: jax.tree.map(lambda part: part[index], arrays),
-        )
-        with jax.set_mesh(self.mesh):
-            results = program(self.parameters, *placed, config=self.config, compute=self.compute, **static)
-        return hosts.collect(results)
+        start = 0
+        while start < len(order):
+            length = _bucket(lengths[order[start]])
+            rows = min(most(length), _power_of_two(len(order) - start * snug))
+            rows += -rows % shards
+            yield Group(order[start : start + rows], rows, length)
+            start += rows
 
 
-@functools.partial(jax.jit, static_argnames=("config", "compute", "options"))
-def _generate(
-    parameters: Parameters,
-    inputs: Int[Array, "batch length"],
-    segments: Int[Array, "batch length"],
-    seeds: UInt32[Array, "batch 2"],
-    *,
-    config: ModelConfig,
-    compute: Compute,
-    options: DecodingOptions,
-) -> Hypotheses:
-    stepper = TransformerStepper(assemble(config, parameters), inputs, segments, compute)
-    search = beam_search if options.num_beams > 1 else sample
-    return search(stepper, segments[:, 0] > 0, jax.random.wrap_key_data(seeds, impl="threefry2x32"), options)
-
-
-@functools.partial(jax.jit, static_argnames=("config", "compute"))
-def _log_probabilities(
-    parameters: Parameters, batch: Batch, *, config: ModelConfig, compute: Compute
-) -> Float[Array, "batch target"]:
-    log_probabilities = jax.nn.log_softmax(assemble(config, parameters)(batch, compute))
+@functools.partial(jax.jit, static_argnames="compute")
+def score_batch(model: Transformer, batch: Batch, compute: Compute) -> Float[Array, "batch target"]:
+    """The log-probability of each target token."""
+    log_probabilities = jax.nn.log_softmax(model(batch, compute))
     return jnp.take_along_axis(log_probabilities, batch.targets[..., None], axis=-1)[..., 0]
 
 
@@ -133,9 +168,8 @@ def _padded(rows: list[list[Any]], count: int) -> list[list[Any]]:
 
 
 def _bucket(length: int) -> int:
-    """Powers of two up to 512; above, where padding costs more than compiling, four to each doubling."""
-    ceiling = max(_power_of_two(length), _SHORTEST_BUCKET)
-    return ceiling if ceiling <= 512 else length + -length % (ceiling // 8)
+    """64, then multiples of 128, and from 1,024 on four to each doubling."""
+    return 64 if length <= 64 else length + -length % max(_power_of_two(length) // 8, 128)
 
 
 def _power_of_two(least: int) -> int:

@@ -11,7 +11,6 @@ from t5x_ru.hub.loading import CONFIG_FILE, open_hub_folder
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.storage import read_json
-from t5x_ru.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +18,19 @@ log = logging.getLogger(__name__)
 def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
     """Reads the configuration and the vocabulary. No code from the model is ever run."""
     path = locate(model)
+    if not in_bucket(path) and not path.exists():
+        return open_hub_folder(download(str(model), revision), str(model))
+    if (
+        revision is None
+        and not in_bucket(path)
+        and (path / CONFIG_FILE).is_file()
+        and not (path / "run.json").exists()
+    ):
+        return open_hub_folder(path, str(model))
+    from t5x_ru.training.run_folder import RunFolder  # Orbax takes a second to import
+
     if in_bucket(path) and not RunFolder.around(path):
         raise UserError(f"{model} is not a run folder, the only model read from a bucket; check the path.")
-    if not path.exists():
-        return open_hub_folder(download(str(model), revision), str(model))
     if revision is not None:
         raise UserError(f"{model} is a local path, and only a hub name takes a revision; leave it out.")
     if found := RunFolder.around(path):
@@ -31,8 +39,6 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
         if step is None and saved.training["step"] != run.checkpoints.steps()[-1]:
             log.info("Using %s, which scored better than the run's latest checkpoint.", saved.name)
         return saved
-    if (path / CONFIG_FILE).is_file():
-        return open_hub_folder(path, str(model))
     if (path / "parameters").is_dir():
         raise UserError(
             f"{model} is a checkpoint outside its run; put it back, or copy the whole run folder."

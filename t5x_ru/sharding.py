@@ -104,5 +104,13 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, _spec(axes))
 
 
+def by_rows(array: jax.Array) -> jax.Array:
+    """Spreads the first axis as a batch is, and leaves the others to the compiler."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return array
+    others = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+    return jax.lax.with_sharding_constraint(array, PartitionSpec(MESH_AXES["batch"], *others))
+
+
 def _spec(axes: Sequence[str | None]) -> PartitionSpec:
     return PartitionSpec(*(MESH_AXES[axis] if axis else None for axis in axes))

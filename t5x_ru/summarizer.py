@@ -1,6 +1,5 @@
 """The Python interface: texts in, summaries out."""
 
-import dataclasses
 import inspect
 import itertools
 import traceback
@@ -16,7 +15,7 @@ from t5x_ru.decoding.options import DecodingOptions, resolve_options
 from t5x_ru.errors import TruncationWarning, UserError, require_integer, require_number
 from t5x_ru.inference import Runner, cache_compiled_programs
 from t5x_ru.models.config import Compute
-from t5x_ru.models.parameters import parameter_shapes
+from t5x_ru.models.parameters import assemble, parameter_shapes
 from t5x_ru.opening import open_model
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.sharding import DEFAULT_MESH, make_mesh, note_replicated
@@ -45,8 +44,8 @@ class Summarizer:
         compute = Compute.for_mesh(devices, dtype)
         note_replicated(devices, saved.config.axis_sizes)
         self.saved = saved
-        parameters = saved.read_parameters(parameter_shapes(saved.config, devices))
-        self._runner = Runner(saved.config, parameters, devices, compute)
+        model = assemble(saved.config, saved.read_parameters(parameter_shapes(saved.config, devices)))
+        self._runner = Runner(model, devices, compute)
 
     @classmethod
     def load(
@@ -92,13 +91,14 @@ class Summarizer:
         the model's own. A `TruncationWarning` says how many texts were cut. `progress` is called with
         the number of texts newly done.
         """
-        resolved, runner = self.options(**options), self._with_batch_size(batch_size)
+        resolved = self.options(**options)
+        _require_batch_size(batch_size)
         require_integer("seed", seed, 0)
         require_number("seed", seed, below=2**32)
         texts = _cleaned("texts", texts)
         inputs = self._inputs([text for text in texts if text], prefix, max_input_tokens)
         progress(len(texts) - len(inputs))
-        found = iter(runner.generate(inputs, resolved, seed, progress))
+        found = iter(self._runner.generate(inputs, resolved, seed, progress, batch_size))
 
         def candidate(tokens: list[int], score: float) -> Candidate:
             forced = len(tokens) == resolved.steps and resolved.forced_eos_token_id is not None
@@ -126,7 +126,7 @@ class Summarizer:
             raise UserError(
                 f"Scoring has no option {min(unknown)}; it takes prefix, max_input_tokens and batch_size."
             )
-        runner = self._with_batch_size(batch_size)
+        _require_batch_size(batch_size)
         texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
         if len(texts) != len(summaries):
             raise UserError(
@@ -137,18 +137,13 @@ class Summarizer:
         for index, tokens in enumerate(targets):
             self.saved.config.require_length(f"The length of summaries[{index}]", len(tokens))
         examples = list(zip(self._inputs(texts, prefix, max_input_tokens), targets, strict=True))
-        return [row.tolist() for row in runner.log_probabilities(examples)]
+        return [row.tolist() for row in self._runner.log_probabilities(examples, batch_size)]
 
     def options(self, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
         options = resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
         self.saved.config.require_length("The limit on new tokens", options.steps)
         return options
-
-    def _with_batch_size(self, batch_size: int | None) -> Runner:
-        if batch_size is not None:
-            require_integer("batch_size", batch_size)
-        return dataclasses.replace(self._runner, batch_size=batch_size)
 
     def _inputs(
         self, texts: list[str], prefix: str | None, limit: int | None
@@ -172,6 +167,11 @@ class Summarizer:
             )
             warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=len(list(ours)) + 1)
         return inputs
+
+
+def _require_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None:
+        require_integer("batch_size", batch_size)
 
 
 def _cleaned(name: str, texts: Iterable[str]) -> list[str]:

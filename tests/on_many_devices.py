@@ -9,12 +9,16 @@ import sys
 import jax
 import numpy as np
 
+from t5x_ru import inference, stages
 from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.data.loader import batch_shapes
 from t5x_ru.decoding.options import DecodingOptions
-from t5x_ru.inference import Runner, _generate
+from t5x_ru.decoding.search import begin, proceed
+from t5x_ru.inference import Runner
 from t5x_ru.models.config import Compute, ModelConfig
-from t5x_ru.models.parameters import initialize
+from t5x_ru.models.decoding_form import to_decoding_form
+from t5x_ru.models.parameters import assemble, initialize, parameter_shapes
+from t5x_ru.models.stepper import TransformerStepper
 from t5x_ru.sharding import make_mesh, sharding_of
 from t5x_ru.training.configuration import read_request
 from t5x_ru.training.footprint import Grid, Placement, Workload
@@ -44,7 +48,9 @@ def train(family, *shapes):
             )
             state, measures = trainer.step(state, batch, step, 3e-3)
             losses.append(float(measures.loss))
-        written = Runner(config, state.parameters, mesh, Compute()).generate(tiny.sequences(0, 7, 20), BEAMS)
+        written = Runner(assemble(config, state.parameters), mesh, Compute()).generate(
+            tiny.sequences(0, 7, 20), BEAMS
+        )
         planned = Workload(config, lengths, 8, optimizer, "float32").memory(
             Placement(Grid(**mesh.shape), 1, "none")
         )
@@ -62,6 +68,22 @@ def train(family, *shapes):
     return found
 
 
+def staged(shape):
+    """Summaries from one stage, and from a batch that sheds and a cache that grows."""
+    config, mesh = tiny.config(vocab_size=6), make_mesh(json.loads(shape))
+    parameters = initialize(config, 0, parameter_shapes(config, mesh))
+    runner, options = (
+        Runner(assemble(config, parameters), mesh, Compute(on_cpu=True)),
+        DecodingOptions(do_sample=True, max_new_tokens=16),
+    )
+    inputs, kept, keep = tiny.sequences(0, 16, 20, 6), [], stages._keep
+    found = [runner.generate(inputs, options)]
+    inference._CPU_LONG_WORK, stages._FIRST_ROOM, stages._FEWEST_SEQUENCES, stages._FEWEST_STEPS = 0, 8, 2, 1
+    stages._keep = lambda standing, rows: kept.append(len(rows)) or keep(standing, rows)
+    found.append(runner.generate(inputs, options))
+    return [[best.tokens for (best,) in one] for one in found], kept
+
+
 def xxl(shape):
     architecture = read_request(["models/t5_1_1_xxl.gin"]).new_architecture()
     config = ModelConfig(**dataclasses.asdict(architecture), vocab_size=32128, start_id=0, end_id=1, pad_id=0)
@@ -76,10 +98,15 @@ def xxl(shape):
         jax.ShapeDtypeStruct((256, width), kind, sharding=sharding_of(mesh, "batch"))
         for width, kind in [(512, np.int32), (512, np.int32), (2, np.uint32)]
     ]
+
+    def whole_search(parameters, inputs, segments, seeds):
+        to_decoding_form(model := assemble(config, parameters), compute)
+        stepper = TransformerStepper(model, compute)
+        cache = stepper.start(stepper.read(inputs, segments), BEAMS.width, BEAMS.steps)
+        return proceed(stepper, begin(cache, segments[:, 0] > 0, seeds, BEAMS), BEAMS, BEAMS.steps).search
+
     with jax.set_mesh(mesh):
-        search = _generate.trace(
-            trainer.shapes.parameters, *rows, config=config, compute=compute, options=BEAMS
-        )
+        search = jax.jit(whole_search).trace(trainer.shapes.parameters, *rows)
         lowered = [
             one.lower(lowering_platforms=(name,)).as_text()
             for one in (traced, search)

@@ -43,6 +43,13 @@ def test_every_mesh_follows_one_device_and_holds_what_plan_says(family, meshes):
             assert 1 / 8 <= sum(found["held"]) / sum(single["held"]) < 1 / 6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"data": 2}, {"fsdp": 2, "tensor": 2}], ids=str)
+def test_a_search_in_stages_over_a_mesh_writes_the_same(mesh):
+    (plain, staged), sizes = measure(np.prod([*mesh.values()]), "staged", json.dumps(mesh))
+    assert staged == plain and sizes
+
+
 @pytest.mark.parametrize(
     "mesh",
     [pytest.param({"fsdp": 256}, marks=pytest.mark.slow), {"data": 2, "fsdp": 32, "tensor": 4}],

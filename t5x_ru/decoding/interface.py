@@ -12,9 +12,7 @@ Tree = TypeVar("Tree")
 
 
 class Stepper(Protocol):
-    """A model that has read a batch of documents. Its state is any pytree."""
-
-    def start(self, beams: int, steps: int) -> Any: ...
+    """A model that has read a batch of documents. Its state is a pytree of arrays with a row for each."""
 
     def step(
         self, state: Any, tokens: Int[Array, "batch beams"], step: Int[Array, ""]
@@ -36,7 +34,9 @@ class Hypotheses(NamedTuple):
 def empty_history(rows: int, options: DecodingOptions) -> Int[Array, "batch beams steps+1"]:
     """The start token, then -1 where nothing is written yet. Step N reads place N and writes N + 1."""
     return (
-        jnp.full((rows, options.width, options.steps + 1), -1).at[..., 0].set(options.decoder_start_token_id)
+        jnp.full((rows, options.width, options.steps + 1), -1, jnp.int32)
+        .at[..., 0]
+        .set(options.decoder_start_token_id)
     )
 
 

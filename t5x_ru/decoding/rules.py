@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_ru.decoding.largest import top_k
 from t5x_ru.decoding.options import DecodingOptions
 
 Scores = Float[Array, "rows vocab"]
@@ -70,7 +71,7 @@ def narrow_for_sampling(scores: Scores, history: History, step: Step, options: D
         return scores
     least = 1 if options.num_beams == 1 else 1 + len(options.eos_token_id)  # a beam needs a way to go on
     vocab = scores.shape[1]
-    best, _ = jax.lax.top_k(scores, min(max(options.top_k or vocab, least), vocab))
+    best, _ = top_k(scores, min(max(options.top_k or vocab, least), vocab))
     scores = jnp.where(scores < best[:, -1:], -jnp.inf, scores)
     if options.top_p == 1:
         return scores

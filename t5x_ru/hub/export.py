@@ -10,15 +10,16 @@ import jinja2
 import numpy as np
 from jaxtyping import Float
 
+from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError, require_choice
 from t5x_ru.hub.families import FAMILIES, write_config
 from t5x_ru.hub.loading import CONFIG_FILE, GENERATION_FILE, OWN_SETTINGS, open_hub_folder
 from t5x_ru.hub.tensors import PYTORCH_FILES, SAFETENSORS_FILES, SHARD_BYTES, write_tensors
 from t5x_ru.hub.weights import their_tensors
-from t5x_ru.inference import Runner
+from t5x_ru.inference import score_batch
 from t5x_ru.models.config import Compute
-from t5x_ru.models.parameters import Parameters, count_parameters, parameter_shapes
+from t5x_ru.models.parameters import Parameters, assemble, count_parameters, parameter_shapes
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.sharding import host_mesh
 from t5x_ru.storage import is_vacant, staged_folder, write_file, write_json
@@ -112,7 +113,8 @@ def _probe(saved: SavedModel, parameters: Parameters) -> Float[np.ndarray, "targ
     length = min(saved.config.longest or 64, 64)
     text, summary = saved.vocabulary.encode_each(_PROBE)
     example = saved.vocabulary.framing.around((text, summary), (length, length))
-    return Runner(saved.config, parameters, host_mesh(), Compute()).log_probabilities([example])[0]
+    batch = make_batch([[example]], Lengths(length, length))
+    return np.asarray(score_batch(assemble(saved.config, parameters), batch, Compute()))[0, : len(example[1])]
 
 
 def _behaviour(saved: SavedModel) -> tuple:

@@ -119,14 +119,16 @@ class Compute:
     """Choices of speed and precision. None of them shows in a checkpoint."""
 
     dtype: str = "float32"
-    unroll_layers: bool = False  # if they are few; a loop over them copies what the backward pass keeps
-    encode_rows_singly: bool = False
+    on_cpu: bool = False  # take the forms that XLA's CPU back end runs faster
     remat: str = "none"  # a key of REMAT_CHOICES
+    attention: str = "xla"  # or "cudnn"
 
     @classmethod
-    def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None) -> "Compute":
+    def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None, attention: str = "xla") -> "Compute":
         """What suits the hardware: bfloat16 on accelerators, and work that stays in cache on a CPU."""
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         dtype = dtype or ("float32" if on_cpu else "bfloat16")
         require_choice("dtype", dtype, ["float32", "bfloat16"])
-        return cls(dtype, unroll_layers=on_cpu, encode_rows_singly=on_cpu and mesh.size == 1)
+        if attention == "cudnn" and (mesh.devices.flat[0].platform, dtype) != ("gpu", "bfloat16"):
+            raise UserError("cuDNN's attention is for bfloat16 on an NVIDIA GPU; set --gin.ATTENTION=xla.")
+        return cls(dtype, on_cpu, attention=attention)

@@ -1,7 +1,6 @@
 """The layers that act on each position alone.
 
 Parameters are float32 and name their logical axes. A layer computes in the type of its input.
-Einsum letters: b batch, t query position, s key position, h head, d head width, e embed, v vocabulary.
 """
 
 import jax
@@ -11,16 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from t5x_ru.models.config import ACTIVATIONS, ModelConfig
 from t5x_ru.models.dropout import Dropout
+from t5x_ru.models.products import broadcast, contract, contract_few, materialize_gradient
 
 MASKED = -1e30  # finite, so that a row with nothing to attend to stays free of NaN
-
-
-def contract(equation: str, left: Array, right: Array, result: jnp.dtype | None = None) -> Array:
-    """An einsum in the type of `left`. Float32 means float32, which accelerators would otherwise round."""
-    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(
-        equation, left, right.astype(left.dtype), precision=precision, preferred_element_type=result
-    )
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> Float[Array, "rows columns"]:
@@ -50,7 +42,8 @@ class Dense(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
         y = contract("...i,io->...o", x, self.kernel[...])
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        # Two products read the gradient, and each would work out the dropout mask in it anew.
+        return materialize_gradient(y if self.bias is None else y + self.bias[...].astype(y.dtype))
 
 
 class Norm(nnx.Module):
@@ -62,15 +55,12 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(config.embed_dim), axes=(None,)) if config.style.biases else None
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        wide = x.astype(jnp.float32)
+        wide, shape = x.astype(jnp.float32), x.shape
         if self.bias is not None:
-            wide -= wide.mean(axis=-1, keepdims=True)
-        wide = (
-            wide
-            * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-            * self.scale[...]
-        )
-        return (wide if self.bias is None else wide + self.bias[...]).astype(x.dtype)
+            wide -= broadcast(wide.mean(axis=-1, keepdims=True), shape)
+        wide *= broadcast(jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon), shape)
+        wide *= broadcast(self.scale[...], shape)
+        return (wide if self.bias is None else wide + broadcast(self.bias[...], shape)).astype(x.dtype)
 
 
 class TokenTable(nnx.Module):
@@ -80,19 +70,29 @@ class TokenTable(nnx.Module):
         self.size = config.vocab_size
         table = normal(rngs, (config.padded_vocab_size, config.embed_dim), std)
         self.table = nnx.Param(
-            jnp.where(self._is_token(len(table))[:, None], table, 0), axes=("vocab", "embed")
+            jnp.where(jnp.arange(len(table))[:, None] < self.size, table, 0), axes=("vocab", "embed")
         )
 
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return self.table[...].at[tokens].get(mode="promise_in_bounds")
 
-    def logits(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
-        logits = contract("...e,ve->...v", x, self.table[...], jnp.dtype("float32"))
-        rows = logits.shape[-1]
-        return logits if rows == self.size else jnp.where(self._is_token(rows), logits, MASKED)
 
-    def _is_token(self, rows: int) -> Array:
-        return jnp.arange(rows) < self.size
+class Head(nnx.Pytree):
+    """From the last layer's states to float32 logits. It holds just the parameters that this takes."""
+
+    def __init__(self, tokens: TokenTable, bias: Frozen | None, scale: float) -> None:
+        self.tokens, self.bias, self.scale = tokens, bias, scale
+
+    @jax.named_scope("head")
+    def __call__(
+        self, x: Float[Array, "*batch embed"], few_rows: bool = False
+    ) -> Float[Array, "*batch vocab"]:
+        table, wide = self.tokens.table[...], jnp.dtype("float32")
+        x = x if self.scale == 1 else (x.astype(wide) * self.scale).astype(x.dtype)
+        logits = contract_few(x, table, wide) if few_rows else contract("...e,ve->...v", x, table, wide)
+        if len(table) > self.tokens.size:
+            logits = jnp.where(jnp.arange(len(table)) < self.tokens.size, logits, MASKED)
+        return logits if self.bias is None else logits + self.bias.fixed()[:, 0]
 
 
 class FeedForward(nnx.Module):

@@ -43,12 +43,19 @@ class RelativeBias(nnx.Module):
             bucket_of(np.arange(1 - length, length + 1), len(table), self.max_distance, self.causal)
         ].T
 
-    def __call__(self, length: int) -> Float[Array, "heads length length"]:
-        """The bias of every pair. It serves packed rows too: offsets within an example stay the same."""
-        # Rereading the repeated offsets in rows one shorter shifts each row by one. The gradient of
-        # that is a plain sum, where a lookup for each pair would need a slow scatter.
-        repeated = jnp.tile(self.by_offset(length), length)[:, : length * (2 * length - 1)]
-        return repeated.reshape(-1, length, 2 * length - 1)[:, :, length - 1 :]
+
+def by_pair(
+    by_offset: Float[Array, "heads queries+keys"], queries: int, keys: int
+) -> Float[Array, "heads queries keys"]:
+    """From the offsets 1 - queries to keys. It serves packed rows too, where those stay the same."""
+    # Rereading the repeated offsets in rows one shorter shifts each row by one, which gives a band of rows.
+    # The others are slices of it. The gradient is plain sums, where a lookup would need a slow scatter.
+    heads, width = by_offset.shape
+    rows = min(max(queries // 16, 32), queries)
+    repeated = jnp.tile(by_offset, rows)[:, : rows * (width - 1)]
+    band = repeated.reshape(heads, rows, width - 1)
+    starts = range(queries - 1, -1, -rows)
+    return jnp.concatenate([band[:, : start + 1, start : start + keys] for start in starts], axis=1)
 
 
 class LearnedPositions(nnx.Module):

@@ -9,92 +9,131 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
 
-from t5x_ru.models.attention import Attention, Heads, attend
+from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import Compute
-from t5x_ru.models.layers import Dense, TokenTable
+from t5x_ru.models.kernels import Heads, weights_of
+from t5x_ru.models.positions import RelativeBias
+from t5x_ru.models.products import contract, materialize
 from t5x_ru.models.transformer import Hidden, Layer, Segments, Transformer
 
 
+class Slots(NamedTuple):
+    keys: Float[Array, "batch heads head_dim slots"]  # the other way round, a CPU takes 5 times as long
+    values: Float[Array, "batch heads slots head_dim"]
+
+
+class Memory(NamedTuple):
+    """Of the documents. Zeros that lengthen it are padding."""
+
+    layers: list[Slots]
+    visible: Bool[Array, "batch 1 length"]
+
+
 class Cache(NamedTuple):
-    layers: list[tuple[Heads, Heads]]  # keys and values, at position step * beams + beam
+    memory: Memory
+    written: list[Slots]  # at step * beams + beam
     ancestors: Int[Array, "batch beams steps"]
 
 
-class TransformerStepper:
-    """Encodes a batch of documents, then gives next-token logits. Make it inside the compiled function."""
+class TransformerStepper(nnx.Pytree):
+    """Of a model in its decoding form."""
 
-    def __init__(
-        self, model: Transformer, inputs: Int[Array, "batch length"], segments: Segments, compute: Compute
-    ) -> None:
-        self._compute = compute
-        self._visible = segments[:, None, :] > 0
-        if compute.encode_rows_singly:
-            memory = jax.lax.map(
-                lambda row: model.encode(row[0], row[1], compute)[0], (inputs[:, None], segments[:, None])
-            )
-        else:
-            memory = model.encode(inputs, segments, compute)
-        # Slicing and converting weights here keeps both out of the loop.
-        self._model = jax.tree.map(
-            lambda weight: _for_products(weight, compute), model, is_leaf=_is_matrix_module
+    def __init__(self, model: Transformer, compute: Compute) -> None:
+        self.model, self.compute = model, compute
+
+    def cache_bytes(self, length: int, slots: int) -> int:
+        """For one document."""
+        config = self.model.config
+        width = 2 * config.decoder_layers * config.num_heads * config.head_dim
+        return width * (length + slots) * jnp.dtype(self.compute.dtype).itemsize
+
+    def read(self, inputs: Int[Array, "batch length"], segments: Segments) -> Memory:
+        encoded = self.model.encode(inputs, segments, self.compute)
+        projected = (layer.cross_attention.of_source(encoded) for layer in self.model.decoder.layers)
+        return Memory(
+            [Slots(keys.swapaxes(2, 3), values) for keys, values in projected], segments[:, None] > 0
         )
-        stacked = self._model.decoder.layers
-        self._layers: list[Layer] = [_unstack(stacked, index) for index in range(model.decoder.depth)]
-        self._memory = [layer.cross_attention.keys_and_values(memory) for layer in self._layers]
 
-    def start(self, beams: int, steps: int) -> Cache:
-        rows, heads, _, head_dim = self._memory[0][0].shape
-        empty = jnp.zeros((rows, heads, steps * beams, head_dim), self._compute.dtype)
-        return Cache([(empty, empty)] * len(self._layers), jnp.full((rows, beams, steps), -1))
+    def start(self, memory: Memory, beams: int, steps: int) -> Cache:
+        written = [Slots(keys[..., :0], values[:, :, :0]) for keys, values in memory.layers]
+        return self.extend(
+            Cache(memory, written, jnp.zeros((len(memory.visible), beams, 0), jnp.int32)), steps
+        )
+
+    def extend(self, cache: Cache, steps: int) -> Cache:
+        _, beams, room = cache.ancestors.shape
+
+        def longer(array: Array, axis: int, by: int, value: int = 0) -> Array:
+            widths = [(0, by * (one == axis)) for one in range(array.ndim)]
+            return jnp.pad(array, widths, constant_values=value)
+
+        more = (steps - room) * beams
+        return cache._replace(
+            written=[Slots(longer(keys, 3, more), longer(values, 2, more)) for keys, values in cache.written],
+            ancestors=longer(cache.ancestors, 2, steps - room, -1),
+        )
 
     def step(
         self, cache: Cache, tokens: Int[Array, "batch beams"], step: Int[Array, ""]
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
-        rows, beams, steps = cache.ancestors.shape
-        ancestors = cache.ancestors.at[:, :, step].set(jnp.arange(beams))
-        own_slots = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
-        decoder = self._model.decoder
-        written: list[tuple[Heads, Heads]] = []
-
-        def slot_bias() -> Float[Array, "heads 1 slots"] | None:
-            table = self._layers[index].position_bias or decoder.position_bias
-            if table is None:
-                return None
-            by_step = jax.lax.dynamic_slice_in_dim(table.by_offset(steps), steps - 1 - step, steps, axis=1)
-            return jnp.repeat(by_step, beams, axis=1)[:, None]
-
-        def read_self(attention: Attention, x: Hidden) -> Hidden:
-            keys, values = (
-                jax.lax.dynamic_update_slice_in_dim(past, new, step * beams, axis=2)
-                for past, new in zip(cache.layers[index], attention.keys_and_values(x), strict=True)
-            )
-            written.append((keys, values))
-            return attention.combine(attend(attention.queries(x), keys, values, own_slots, slot_bias()))
-
-        def read_memory(attention: Attention, x: Hidden) -> Hidden:
-            return attention.combine(attend(attention.queries(x), *self._memory[index], self._visible))
-
-        x = decoder.begin(self._model.embed(tokens), step, self._compute)
-        for index in range(len(self._layers)):
-            x = self._layers[index](x, read_self, read_memory)
-        logits = self._model.logits(decoder.finish(x))
-        return logits[..., : self._model.config.vocab_size], Cache(written, ancestors)
+        ancestors = cache.ancestors.at[:, :, step].set(jnp.arange(tokens.shape[1]))
+        decoder, written = self.model.decoder, []
+        x = decoder.begin(self.model.embed(tokens), step, self.compute)
+        for layer, memory, past in zip(decoder.layers, cache.memory.layers, cache.written, strict=True):
+            table = layer.position_bias or decoder.position_bias
+            x, slots = _apply(layer, table, x, step, past, ancestors, memory, cache.memory.visible)
+            written.append(slots)
+        logits = self.model.output()(decoder.finish(x), few_rows=self.compute.on_cpu)
+        return logits[..., : self.model.config.vocab_size], cache._replace(
+            written=written, ancestors=ancestors
+        )
 
     def reorder(self, cache: Cache, parents: Int[Array, "batch beams"]) -> Cache:
         return cache._replace(ancestors=jnp.take_along_axis(cache.ancestors, parents[..., None], axis=1))
 
 
-def _is_matrix_module(node: object) -> bool:
-    return isinstance(node, Dense | TokenTable)
+@jax.jit  # so that it is traced once for all the layers
+def _apply(
+    layer: Layer,
+    table: RelativeBias | None,
+    x: Hidden,
+    step: Int[Array, ""],
+    written: Slots,
+    ancestors: Int[Array, "batch beams steps"],
+    memory: Slots,
+    visible: Bool[Array, "batch 1 length"],
+) -> tuple[Hidden, Slots]:
+    rows, beams, steps = ancestors.shape
+    bias = None
+    if table is not None:
+        by_step = jax.lax.dynamic_slice_in_dim(table.by_offset(steps), steps - 1 - step, steps, axis=1)
+        bias = jnp.repeat(by_step, beams, axis=1)[:, None]
+
+    def read_self(attention: Attention, x: Hidden) -> Hidden:
+        nonlocal written
+        queries, keys, values = attention.project(x, x)
+        written = Slots(
+            jax.lax.dynamic_update_slice_in_dim(written.keys, keys.swapaxes(2, 3), step * beams, axis=3),
+            jax.lax.dynamic_update_slice_in_dim(written.values, values, step * beams, axis=2),
+        )
+        own = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
+        return attention.combine(_attend(queries, written, own, bias))
+
+    def read_memory(attention: Attention, x: Hidden) -> Hidden:
+        return attention.combine(_attend(attention.queries(x), memory, visible))
+
+    return layer(x, read_self, read_memory), written
 
 
-def _for_products(node: object, compute: Compute) -> object:
-    return (
-        jax.tree.map(lambda weight: weight.astype(compute.dtype), node) if _is_matrix_module(node) else node
-    )
-
-
-def _unstack(layers: Layer, index: int) -> Layer:
-    return jax.tree.map(lambda weight: weight[index], layers)
+def _attend(
+    queries: Heads,
+    slots: Slots,
+    visible: Bool[Array, "batch #query slots"],
+    bias: Float[Array, "heads 1 slots"] | None = None,
+) -> Heads:
+    logits = contract("bhtd,bhds->bhts", queries, slots.keys, jnp.dtype("float32"))
+    weights = weights_of(materialize(logits), visible, bias).astype(queries.dtype)
+    return contract("bhts,bhsd->bhtd", weights, slots.values)

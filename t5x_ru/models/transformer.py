@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from t5x_ru.data.batch import Batch
-from t5x_ru.models.attention import Attention, View
+from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import REMAT_CHOICES, Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
-from t5x_ru.models.layers import FeedForward, Frozen, Norm, TokenTable
+from t5x_ru.models.kernels import View
+from t5x_ru.models.layers import FeedForward, Frozen, Head, Norm, TokenTable
 from t5x_ru.models.positions import ABSOLUTE_POSITIONS, RelativeBias, positions_in
 from t5x_ru.sharding import constrain
 
-_MOST_UNROLLED = 4  # layers; compiling takes longer with each
+_MOST_UNROLLED = 12  # layers; compiling takes longer with each
 
 Hidden = Float[Array, "batch length embed"]
 Segments = Int[Array, "batch length"]
@@ -53,7 +55,7 @@ class Layer(nnx.Module):
 
 
 class Stack(nnx.Module):
-    """An encoder or a decoder. `layers` is a single Layer whose parameters have a leading layer axis."""
+    """An encoder or a decoder. `layers` is one Layer whose parameters have a leading layer axis, or a list."""
 
     def __init__(self, config: ModelConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
         style = config.style
@@ -64,7 +66,7 @@ class Stack(nnx.Module):
         self.positions = absolute(config, rngs) if absolute else None
         self.embedding_norm = Norm(config) if style.embedding_norm else None
         keys = jax.random.split(rngs.params(), self.depth)
-        self.layers = jax.vmap(lambda key: Layer(config, is_decoder, nnx.Rngs(key)))(keys)
+        self.layers: Any = jax.vmap(lambda key: Layer(config, is_decoder, nnx.Rngs(key)))(keys)
         self.final_norm = Norm(config) if style.norm_first else None
 
     def __call__(
@@ -75,29 +77,41 @@ class Stack(nnx.Module):
         dropout: Dropout,
         memory: tuple[Hidden, Segments] | None = None,
     ) -> Hidden:
-        length = segments.shape[1]
-        shared_bias = self.position_bias(length) if self.position_bias else None
+        own = View(segments, segments, self.is_decoder, compute.attention).biased(self.position_bias)
 
         def apply(x: Hidden, numbered: tuple[Array, Layer]) -> tuple[Hidden, None]:
             index, layer = numbered
             masks = dropout.fork(0).fork(index)
-            bias = layer.position_bias(length) if layer.position_bias else shared_bias
 
             def read_self(attention: Attention, x: Hidden) -> Hidden:
-                return attention(x, x, View(segments, segments, bias, self.is_decoder), masks.fork(0))
+                return attention(x, x, own.biased(layer.position_bias), masks.fork(0))
 
             def read_memory(attention: Attention, x: Hidden) -> Hidden:
                 assert memory is not None
-                return attention(x, memory[0], View(segments, memory[1]), masks.fork(1))
+                return attention(
+                    x, memory[0], View(segments, memory[1], False, compute.attention), masks.fork(1)
+                )
 
             return layer(x, read_self, read_memory, masks.fork(2)), None
 
         x = constrain(dropout.fork(1)(self.begin(embedded, positions_in(segments), compute)), "batch")
-        unroll = compute.unroll_layers and self.depth <= _MOST_UNROLLED
-        policy = REMAT_CHOICES[compute.remat]
-        body = jax.checkpoint(apply, policy=policy, prevent_cse=unroll) if policy else apply
-        x, _ = jax.lax.scan(body, x, (jnp.arange(self.depth), self.layers), unroll=unroll)
+        policy, listed = REMAT_CHOICES[compute.remat], isinstance(self.layers, nnx.List)
+        body = jax.checkpoint(apply, policy=policy, prevent_cse=listed) if policy else apply
+        if listed:
+            body = jax.jit(body, inline=True)  # traced and differentiated once for all the layers
+            for index, layer in enumerate(self.layers):
+                x, _ = body(x, (jnp.int32(index), layer))
+        else:
+            x, _ = jax.lax.scan(body, x, (jnp.arange(self.depth), self.layers))
         return dropout.fork(2)(self.finish(x)) if self.final_dropout else self.finish(x)
+
+    def unrolled(self) -> "Stack":
+        """The same with a list of layers. A loop over stacked ones copies all that it reads or keeps."""
+        leaves, structure = jax.tree.flatten(self.layers)
+        other = jax.tree.map(lambda leaf: leaf, self)
+        by_layer = zip(*map(jnp.unstack, leaves), strict=True)
+        other.layers = nnx.List(jax.tree.unflatten(structure, own) for own in by_layer)
+        return other
 
     def begin(self, embedded: Hidden, positions: Int[Array, "*#places"], compute: Compute) -> Hidden:
         """What the first layer reads."""
@@ -127,25 +141,30 @@ class Transformer(nnx.Module):
         rows = config.padded_vocab_size
         self.logits_bias = Frozen(jnp.zeros((rows, 1)), axes=("vocab", None)) if style.biases else None
 
+    def for_training(self, compute: Compute) -> "Transformer":
+        """The same function in the form that trains fastest."""
+        other = jax.tree.map(lambda leaf: leaf, self)
+        if compute.on_cpu and max(self.encoder.depth, self.decoder.depth) <= _MOST_UNROLLED:
+            other.encoder, other.decoder = self.encoder.unrolled(), self.decoder.unrolled()
+        return other
+
     def __call__(
         self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT
     ) -> Float[Array, "batch target vocab"]:
         """The float32 logits of each target token, given the inputs and the targets before it."""
-        return self.predict(batch, compute, dropout)[0]
+        return self.output()(self.states(batch, compute, dropout)[0])
 
-    def predict(
+    def states(
         self, batch: Batch, compute: Compute, dropout: Dropout
-    ) -> tuple[Float[Array, "batch target vocab"], Float[Array, "batch masks vocab"] | None]:
-        """Those logits, and the encoder's own at the batch's masked places, if it has any."""
+    ) -> tuple[Float[Array, "batch target embed"], Float[Array, "batch masks embed"] | None]:
+        """What the head reads: of the decoder, and of the encoder at the batch's masked places, if any."""
         memory = self.encode(batch.inputs, batch.input_segments, compute, dropout.fork(0))
         with jax.named_scope("decoder"):
             x = self.embed(self._previous_tokens(batch.targets, batch.target_segments))
             x = self.decoder(
                 x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments)
             )
-        if batch.masked is None:
-            return self.logits(x), None
-        return self.logits(x), self.logits(jnp.take_along_axis(memory, batch.masked[..., :1], axis=1))
+        return x, None if batch.masked is None else jnp.take_along_axis(memory, batch.masked[..., :1], axis=1)
 
     @jax.named_scope("encoder")
     def encode(
@@ -163,12 +182,9 @@ class Transformer(nnx.Module):
             x = jnp.where((tokens == self.config.pad_id)[..., None], jax.lax.stop_gradient(x), x)
         return x * math.sqrt(self.config.embed_dim) if self.config.scale_embedding else x
 
-    @jax.named_scope("head")
-    def logits(self, x: Hidden) -> Float[Array, "batch length vocab"]:
-        if self.config.scale_output:
-            x = (x.astype(jnp.float32) * self.config.embed_dim**-0.5).astype(x.dtype)
-        logits = (self.embedding if self.head is None else self.head).logits(x)
-        return logits if self.logits_bias is None else logits + self.logits_bias.fixed()[:, 0]
+    def output(self) -> Head:
+        scale = self.config.embed_dim**-0.5 if self.config.scale_output else 1
+        return Head(self.embedding if self.head is None else self.head, self.logits_bias, scale)
 
     def _previous_tokens(
         self, targets: Int[Array, "batch length"], segments: Segments

@@ -167,11 +167,12 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
             needed = "any text" if part.objective else "both a text and a summary"
             raise UserError(f"{part.source} has no training example with {needed}; check the file.")
         if not part.objective:
-            wanted.append(
-                sizing.fitting_lengths(
-                    cache.splits[TRAIN].lengths() + framing.sizes, origin.known_input, config
-                )
-            )
+            sizes = cache.splits[TRAIN].lengths() + framing.sizes
+            wanted.append(sizing.fitting_lengths(sizes, origin.known_input, config))
+    if macros["PACK"] and len(parts) == 1 and not parts[0].objective and len(given) < 2:
+        least, wanted[0] = wanted[0], sizing.packing_lengths(sizes, wanted[0], config, given)
+        if "targets" not in given and wanted[0].targets > least.targets:  # room for several, not a longer one
+            macros["DECODING"] = {"max_length": least.targets + 1} | macros["DECODING"]
     macros["TASK_FEATURE_LENGTHS"] = Lengths(*np.max(wanted, axis=0).tolist())._asdict() | given
     lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
 

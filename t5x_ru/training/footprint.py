@@ -11,7 +11,9 @@ import numpy as np
 
 from t5x_ru.data.batch import Lengths
 from t5x_ru.models.config import REMAT_CHOICES, ModelConfig
+from t5x_ru.models.kernels import MOST_PAIRS, QUERY_BLOCK
 from t5x_ru.models.parameters import VOCABULARY_TABLES, is_stacked, parameter_shapes
+from t5x_ru.training.loss import chunk_length
 from t5x_ru.training.optimizers import Optimizer
 
 USABLE = 0.85  # of a device's memory; the rest goes to fragments and the runtime
@@ -82,7 +84,9 @@ class Workload:
         if grid.fsdp > 1 and self.config.embed_dim % grid.fsdp == 0:
             gradients += (2 * self._width + 4) * _gathered_at_once(self.config) / grid.tensor
         rows = self.rows // (grid.row_shards * microbatches)
-        return Memory(weights, optimizer, int(gradients), int(rows * self._row_bytes(remat, grid.tensor)))
+        return Memory(
+            weights, optimizer, int(gradients), int(rows * self._row_bytes(rows, remat, grid.tensor))
+        )
 
     def collectives(self, placement: Placement) -> list[Collective]:
         (data, fsdp, tensor), microbatches, remat = placement
@@ -155,7 +159,7 @@ class Workload:
     def _width(self) -> int:
         return 2 if self.dtype == "bfloat16" else 4
 
-    def _row_bytes(self, remat: str, tensor: int) -> float:
+    def _row_bytes(self, rows: int, remat: str, tensor: int) -> float:
         """What the backward pass keeps of one row, and what it works on."""
         config, width, (inputs, targets) = self.config, self._width, self.lengths
         split = {axis: 1 if size % tensor else tensor for axis, size in config.axis_sizes.items()}
@@ -165,17 +169,23 @@ class Workload:
 
         # Each as a pair: all that it keeps, and only the results of its products with weights.
         def attention(queries: int, keys: int) -> np.ndarray:
-            weights = keys * heads * (5 + width)
-            return queries * np.array([block + 2 * joined + weights, stream + joined]) + keys * 2 * joined
+            weights = keys * heads * width * (queries * keys <= MOST_PAIRS)
+            return queries * np.array([block + 3 * joined + weights, stream + joined]) + keys * 2 * joined
 
-        feed_forward = np.array([block, stream]) + units * width * (1 + config.gated) * np.array([4, 1])
+        def scratch(queries: int, keys: int) -> float:
+            """Logits, weights and their gradients, in float32."""
+            return 20 * heads * keys * (queries if queries * keys <= MOST_PAIRS else 2 * QUERY_BLOCK)
+
+        feed_forward = np.array([block, stream]) + units * width * (1 + config.gated) * np.array([5, 1])
         encoder = attention(inputs, inputs) + inputs * feed_forward
         decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
         everything, products = config.encoder_layers * encoder + config.decoder_layers * decoder
         layer_inputs = stream * (config.encoder_layers * inputs + config.decoder_layers * targets)
         kept = {"none": everything, "light": products + layer_inputs, "full": layer_inputs}[remat]
         working = (1 + (remat != "none")) * max(encoder[0], decoder[0])
-        return kept + working + 12 * targets * config.padded_vocab_size / split["vocab"]
+        working += max(scratch(inputs, inputs), scratch(targets, inputs), scratch(targets, targets))
+        vocab = config.padded_vocab_size / split["vocab"]
+        return kept + working + 12 * chunk_length(rows / tensor * split["vocab"], targets, vocab) * vocab
 
 
 @functools.cache

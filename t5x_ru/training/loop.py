@@ -11,11 +11,12 @@ from collections.abc import Iterator
 import jax
 
 from t5x_ru import hosts
+from t5x_ru.allocator import keep_freed_memory
 from t5x_ru.buckets import locate
 from t5x_ru.data.loader import batch_shapes, prefetched_batches
 from t5x_ru.errors import Interrupted, SharedError, UserError
 from t5x_ru.inference import Runner, cache_compiled_programs
-from t5x_ru.models.parameters import count_parameters
+from t5x_ru.models.parameters import assemble, count_parameters
 from t5x_ru.progress import bars_are_shown, progress_bar
 from t5x_ru.training.checkpoints import Progress, best_by_yardstick
 from t5x_ru.training.configuration import Request, operative_config
@@ -102,6 +103,8 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
     best = hosts.gather(rival.score if rival else -math.inf)[0]
     shapes = batch_shapes(rows, settings.num_microbatches, stream.lengths, stream.masks, trainer.mesh)
     trainer.compile(shapes)
+    if trainer.compute.on_cpu:
+        keep_freed_memory()
     with (
         _deferred_signals() as signals,
         run.checkpoints.writer() as writer,
@@ -145,7 +148,9 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
             if meter.failing and not (stopping or step == last):  # wait to see whether the weights are ruined
                 saving = validating = False
             if validation and validating:
-                metrics = validation(Runner(trainer.config, state.parameters, trainer.mesh, trainer.compute))
+                metrics = validation(
+                    Runner(assemble(trainer.config, state.parameters), trainer.mesh, trainer.compute)
+                )
                 record.write(step, {f"validation_{name}": value for name, value in metrics.items()})
                 log.info("Validation at step %d: %s", step, describe_metrics(metrics))
                 if (score := validation.score(metrics)) is not None:

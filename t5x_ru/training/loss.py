@@ -1,8 +1,62 @@
-"""Cross-entropy, with label smoothing and z-loss."""
+"""Cross-entropy, with label smoothing and z-loss, from logits that are never all in memory at once."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from t5x_ru.models.layers import Head
+
+MOST_LOGITS = 1 << 26  # on a device at a time, unless one position of every row has more
+
+Sums = tuple[Float[Array, ""], Float[Array, ""]]
+
+
+def chunk_length(rows: float, length: int, vocab: float) -> int:
+    """The positions of each row in a chunk, given one device's share of the rows and the vocabulary."""
+    chunks = -(-length // max(int(MOST_LOGITS / (rows * vocab)), 1))
+    return -(-length // chunks)
+
+
+def in_chunks(
+    losses: Callable[[Array, Array, Array], Sums],
+    head: Head,
+    devices: int,
+    states: Float[Array, "batch length embed"],
+    targets: Int[Array, "batch length"],
+    counted: Bool[Array, "batch length"],
+) -> Sums:
+    """`losses(head(states), targets, counted)`, a few positions at a time. Only the first has a gradient.
+
+    Each chunk's gradient is taken while its logits are there, so nothing is computed twice.
+    """
+    rows, length = targets.shape
+    size = chunk_length(rows / devices, length, len(head.tokens.table))
+    if size == length:
+        return losses(head(states), targets, counted)
+
+    def split(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, -length % size * (axis == 1)) for axis in range(array.ndim)])
+        return padded.reshape(rows, -1, size, *array.shape[2:]).swapaxes(0, 1)
+
+    def forward(head: Head, *chunks: Array) -> tuple[Sums, tuple[Head, Array]]:
+        def add(totals: tuple[Sums, Head], chunk: tuple[Array, ...]) -> tuple[tuple[Sums, Head], Array]:
+            sums, (of_head, of_states) = jax.value_and_grad(
+                lambda head, states: losses(head(states), *chunk[1:]), (0, 1), has_aux=True
+            )(head, chunk[0])
+            return jax.tree.map(jnp.add, totals, (sums, of_head)), of_states
+
+        nothing = (jnp.float32(0), jnp.float32(0)), jax.tree.map(jnp.zeros_like, head)
+        (sums, of_head), of_states = jax.lax.scan(add, nothing, chunks)
+        return sums, (of_head, of_states)
+
+    def backward(gradients: tuple[Head, Array], weights: Sums) -> tuple:
+        return *jax.tree.map(lambda one: (weights[0] * one).astype(one.dtype), gradients), None, None
+
+    total = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+    total.defvjp(forward, backward)
+    return total(head, *map(split, (states, targets, counted)))
 
 
 @jax.named_scope("loss")
@@ -13,7 +67,7 @@ def summed_losses(
     vocab_size: int,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
+) -> Sums:
     """The objective and the plain cross-entropy, each summed over the `counted` tokens.
 
     Smoothing moves that share of each target's probability evenly onto the whole vocabulary, as in

@@ -73,7 +73,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     if "MESH" not in request.given:
         macros["MESH"] = adapt_mesh(macros["MESH"], jax.device_count())
     mesh, devices = make_mesh(macros["MESH"]), f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
-    compute = Compute.for_mesh(mesh, macros.get("DTYPE"))
+    compute = Compute.for_mesh(mesh, macros.get("DTYPE"), macros["ATTENTION"])
     _settle_batch(macros, request.given, mesh)
     built = next(filter(None, [source.built_cache for source in sources]), None)
     origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)

@@ -134,6 +134,7 @@ class Settings:
     mesh: dict[str, int] = _setting(_kind(dict, "like {'data': -1, 'fsdp': 1, 'tensor': 1}"))
     remat: str = _setting(_one_of(*REMAT_CHOICES))
     dtype: str | None = _setting(_one_of("float32", "bfloat16"))
+    attention: str = _setting(_one_of("xla", "cudnn"))
     optimizer: str = _setting(_one_of(*RULES))
     learning_rate: float = _setting(require_number)
     schedule: str = _setting(_one_of(*SCHEDULES))

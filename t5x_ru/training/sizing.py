@@ -1,18 +1,22 @@
 """Row lengths that suit the data, and microbatches that suit the device."""
 
 import math
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
 from t5x_ru.data.batch import Lengths
+from t5x_ru.data.cache import BLOCK_DOCUMENTS
+from t5x_ru.data.packing import pack
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.training.footprint import Grid, Placement, Workload
 from t5x_ru.training.settings import Macros
 
 _LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
+_MOST_PADDING = 0.045  # in a sample, so that the whole has under 5%
 _CPU_MICROBATCH_TOKENS = 512  # a CPU is fastest on work that stays in its cache
 
 
@@ -24,6 +28,32 @@ def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, conf
         min(targets.max(), 2 * np.percentile(targets, 95), _LONGEST_TARGET),
     )
     return Lengths(*(min(_round_up(length), config.longest or _round_up(length)) for length in wanted))
+
+
+def packing_lengths(
+    sizes: Int[np.ndarray, "examples 2"], least: Lengths, config: ModelConfig, given: Mapping[str, int]
+) -> Lengths:
+    """Of the rows that leave little padding in their inputs, those that make an epoch cheapest.
+
+    A longer row packs tighter, and its attention costs more. Past 512 tokens that outweighs the gain.
+    """
+    least = least._replace(**given)
+    sample = np.minimum(sizes[:: -(-len(sizes) // BLOCK_DOCUMENTS)], least)
+    widest = Lengths(*(min(most, config.longest or most) for most in (_LONGEST_INPUT, _LONGEST_TARGET)))
+    choices = [
+        {length, *(_round_up(length * 1.25**step) for step in range(16 * (name not in given)))}
+        for name, length in least._asdict().items()
+    ]
+    found = {}
+    for inputs in sorted(length for length in choices[0] if length <= max(widest.inputs, least.inputs)):
+        usual = inputs * sample[:, 1].sum() / sample[:, 0].sum()
+        roomy = [length for length in sorted(choices[1]) if usual <= length <= widest.targets]
+        for lengths in {Lengths(inputs, targets) for targets in [least.targets, *roomy[:3]]}:
+            rows = len(pack(sample, lengths))
+            padding = 1 - sample[:, 0].sum() / (rows * inputs)
+            found[lengths] = padding, Workload(config, lengths, rows, "adamw", "float32").flops()
+    tight = [lengths for lengths, (padding, _) in found.items() if padding < _MOST_PADDING]
+    return min(tight or found, key=lambda lengths: (found[lengths][1], lengths))
 
 
 def usual_batch(on_cpu: bool, multiple: int) -> int:

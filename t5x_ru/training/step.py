@@ -13,8 +13,9 @@ from t5x_ru.data.batch import Batch
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
 from t5x_ru.models.parameters import Parameters, assemble, parameter_shapes, shardings
+from t5x_ru.models.transformer import Transformer
 from t5x_ru.sharding import sharding_of
-from t5x_ru.training.loss import summed_losses
+from t5x_ru.training.loss import in_chunks, summed_losses
 from t5x_ru.training.optimizers import Optimizer, Statistics
 
 
@@ -81,31 +82,38 @@ class Trainer:
     ) -> tuple[Parameters, Float[Array, ""]]:
         """The objective's gradient, and the loss. Target tokens weigh the same in every microbatch."""
         tokens = jnp.maximum(jnp.count_nonzero(batch.target_segments), 1)
+        losses = functools.partial(
+            summed_losses,
+            vocab_size=self.config.vocab_size,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+        )
+        model, to_stored = jax.vjp(
+            lambda stored: assemble(self.config, stored).for_training(self.compute), parameters
+        )
 
         @functools.partial(jax.grad, has_aux=True)
-        def share(parameters: Parameters, index: Array | int) -> tuple[Array, Array]:
+        def share(model: Transformer, index: Array | int) -> tuple[Array, Array]:
             part = jax.tree.map(lambda array: array[index], batch)
-            logits, guesses = assemble(self.config, parameters).predict(
-                part, self.compute, dropout.fork(index)
-            )
-            settings = self.config.vocab_size, self.label_smoothing, self.z_loss
-            objective, loss = summed_losses(logits, part.targets, part.target_segments > 0, *settings)
+            states, guesses = model.states(part, self.compute, dropout.fork(index))
+            through_head = functools.partial(in_chunks, losses, model.output(), self.mesh.size)
+            objective, loss = through_head(states, part.targets, part.target_segments > 0)
             objective /= tokens
-            if (
-                guesses is not None and batch.masked is not None
-            ):  # the masked LM's mean is added to the decoder's
+            if guesses is not None and batch.masked is not None:  # the masked LM's mean is added
                 labels, masks = part.masked[..., 1], jnp.count_nonzero(batch.masked[..., 1] >= 0)
-                objective += summed_losses(guesses, labels, labels >= 0, *settings)[0] / jnp.maximum(masks, 1)
+                objective += through_head(guesses, labels, labels >= 0)[0] / jnp.maximum(masks, 1)
             return objective, loss / tokens
 
         if len(batch.inputs) == 1:
-            return share(parameters, 0)
-        return jax.lax.fori_loop(
-            0,
-            len(batch.inputs),
-            lambda index, sums: jax.tree.map(jnp.add, sums, share(parameters, index)),
-            (jax.tree.map(jnp.zeros_like, parameters), jnp.float32(0)),
-        )
+            gradients, loss = share(model, 0)
+        else:
+            gradients, loss = jax.lax.fori_loop(
+                0,
+                len(batch.inputs),
+                lambda index, sums: jax.tree.map(jnp.add, sums, share(model, index)),
+                (jax.tree.map(jnp.zeros_like, model), jnp.float32(0)),
+            )
+        return to_stored(gradients)[0], loss
 
     def _step(
         self, state: State, batch: Batch, step: Int[Array, ""], rate: Float[Array, ""]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import T5Config, T5ForConditionalGeneration
 
+from t5x_ru import inference, stages
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError
 from t5x_ru.hub import t5
@@ -14,7 +15,7 @@ from t5x_ru.hub.tensors import open_tensors
 from t5x_ru.hub.weights import read_parameters
 from t5x_ru.inference import Runner
 from t5x_ru.models.config import Compute
-from t5x_ru.models.parameters import parameter_shapes
+from t5x_ru.models.parameters import assemble, parameter_shapes
 from t5x_ru.sharding import host_mesh
 
 import tiny
@@ -35,7 +36,7 @@ def pair(tmp_path_factory):
     theirs.save_pretrained(folder)
     shapes = parameter_shapes(config, host_mesh())
     parameters = read_parameters(open_tensors(folder), t5.weight_map(config), config, shapes)
-    return Runner(config, parameters, host_mesh(), Compute()), theirs
+    return Runner(assemble(config, parameters), host_mesh(), Compute(on_cpu=True)), theirs
 
 
 def random_options(seed):
@@ -78,6 +79,33 @@ def test_random_options_give_the_tokens_and_scores_of_transformers(pair, seed):
         assert candidate.tokens == tokens[: end + 1], given
     if options.num_beams > 1:
         assert [one.score for one in found] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"num_beams": 2, "early_stopping": True, "eos_token_id": [1, 2, 3, 4]},
+        {"do_sample": True, "num_return_sequences": 2},
+    ],
+)
+def test_a_long_job_sheds_finished_documents_and_grows_its_cache_to_the_same_end(pair, monkeypatch, given):
+    ours, inputs = pair[0], tiny.sequences(3, 9, 30, VOCAB)
+    options = resolve_options(IDS, given | {"max_new_tokens": 30, "min_new_tokens": 3}, VOCAB)
+    expected, shapes, proceed = ours.generate(inputs, options), set(), stages._proceed
+
+    def watched(stepper, standing, *rest):
+        shapes.add(standing.model.ancestors.shape[::2])
+        return proceed(stepper, standing, *rest)
+
+    small = {"_FIRST_ROOM": 6, "_FEWEST_SEQUENCES": 8, "_FEWEST_STEPS": 1, "_ENCODER_GRAIN": 16}
+    for name, value in (small | {"_proceed": watched}).items():
+        monkeypatch.setattr(stages, name, value)
+    monkeypatch.setattr(inference, "_CPU_LONG_WORK", 0)
+    monkeypatch.setattr(inference, "_CPU_SEQUENCES", 16)
+    for found, wanted in zip(ours.generate(inputs, options), expected, strict=True):
+        assert [one.tokens for one in found] == [one.tokens for one in wanted]
+        assert [one.score for one in found] == pytest.approx([one.score for one in wanted], abs=1e-5)
+    assert {rows for rows, _ in shapes} == {8, 4, 1} and {6, 12} <= {room for _, room in shapes}
 
 
 @pytest.mark.parametrize("num_beams", [1, 3])

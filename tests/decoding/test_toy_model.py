@@ -11,9 +11,8 @@ import scipy.stats
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from t5x_ru.decoding.beam_search import beam_search
 from t5x_ru.decoding.options import DecodingOptions
-from t5x_ru.decoding.sampling import sample
+from t5x_ru.decoding.search import begin, proceed
 
 END = 1
 
@@ -24,9 +23,6 @@ class Table:
     def __init__(self, logits):
         self.logits = jnp.asarray(logits)
 
-    def start(self, beams, steps):
-        return jnp.zeros((len(self.logits), beams), int)
-
     def step(self, earlier, tokens, step):
         return self.logits[jnp.arange(len(tokens))[:, None], step, earlier, tokens], tokens
 
@@ -34,9 +30,17 @@ class Table:
         return jnp.take_along_axis(earlier, parents, axis=1)
 
 
-def run(search, logits, options):
-    keys = jax.random.split(jax.random.key(0), len(logits))
-    return jax.device_get(search(Table(logits), jnp.ones(len(logits), bool), keys, options))
+def run(logits, options):
+    @jax.jit
+    def search(logits):
+        rows = len(logits)
+        seeds, earlier = jax.random.bits(jax.random.key(0), (rows, 2)), jnp.zeros((rows, options.width), int)
+        standing = proceed(
+            Table(logits), begin(earlier, jnp.ones(rows, bool), seeds, options), options, options.steps
+        )
+        return standing.search.results(options)
+
+    return jax.device_get(search(logits))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +56,7 @@ def test_an_exhaustive_beam_finds_the_brute_force_optimum(penalty, normalization
     vocab, steps = 4, 4
     logits = np.float32(2 * np.random.default_rng(0).normal(size=(20, steps, vocab, vocab, vocab)))
     settings = {"length_penalty": penalty, "length_normalization": normalization, "early_stopping": "never"}
-    found = run(
-        beam_search, logits, DecodingOptions(num_beams=vocab**steps, max_new_tokens=steps, **settings)
-    )
+    found = run(logits, DecodingOptions(num_beams=vocab**steps, max_new_tokens=steps, **settings))
     every = itertools.product(range(vocab), repeat=steps)
     sequences = {tokens[: tokens.index(END) + 1] if END in tokens else tokens for tokens in every}
     for table, tokens, lengths, scores in zip(scipy.special.log_softmax(logits, -1), *found, strict=True):
@@ -85,9 +87,7 @@ def test_sampled_frequencies_match_the_filtered_distribution(temperature, top_k,
 
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "eos_token_id": (vocab,)}
     options = DecodingOptions(do_sample=True, num_return_sequences=1000, max_new_tokens=2, **settings)
-    tokens = run(sample, np.broadcast_to(logits, (rows, 2, vocab, vocab, vocab)), options).tokens.reshape(
-        -1, 2
-    )
+    tokens = run(np.broadcast_to(logits, (rows, 2, vocab, vocab, vocab)), options).tokens.reshape(-1, 2)
     # Pairs, so that a draw that depends on the one before would show.
     counts, pairs = np.bincount(tokens @ [vocab, 1], minlength=vocab**2), np.outer(expected, expected).ravel()
     assert not counts[pairs == 0].any()

@@ -9,12 +9,14 @@ from transformers import AutoModelForSeq2SeqLM
 
 from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.data.loader import batch_shapes
+from t5x_ru.models import kernels
 from t5x_ru.models.config import Compute
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.parameters import assemble, initialize
 from t5x_ru.opening import open_model
 from t5x_ru.sharding import host_mesh
 from t5x_ru.text.framing import Frame
+from t5x_ru.training import loss as loss_module
 from t5x_ru.training.optimizers import Optimizer
 from t5x_ru.training.step import Trainer
 
@@ -78,7 +80,9 @@ def test_the_masked_lm_adds_the_mean_loss_of_the_encoders_own_guesses():
 
     def guessing(parameters):
         model, batch = assemble(trainer.config, parameters), unpacked(examples)
-        scores = jax.nn.log_softmax(model.logits(model.encode(batch.inputs, batch.input_segments, Compute())))
+        scores = jax.nn.log_softmax(
+            model.output()(model.encode(batch.inputs, batch.input_segments, Compute()))
+        )
         return (
             -sum(
                 scores[row, place, token] for row, (*_, table) in enumerate(marked) for place, token in table
@@ -135,6 +139,49 @@ def test_computing_again_changes_no_gradient_and_keeps_less(remat):
     assert less < 0.8 * most
     for name, gradient in expected.items():
         np.testing.assert_allclose(gradients[name], gradient, atol=1e-5 * np.abs(gradient).max())
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [tiny.V1_1 | {"family": "umt5"}, pytest.param(tiny.BART, marks=pytest.mark.slow)],
+    ids=["umt5", "bart"],
+)
+def test_unrolled_layers_blocks_of_queries_and_chunks_of_logits_change_no_gradient(monkeypatch, variant):
+    config, examples = tiny.config(**variant), tiny.examples(0, 8)
+    batch = in_parts(
+        make_batch([examples[:3], examples[3:4], examples[4:6], examples[6:]], Lengths(60, 30)), 2
+    )
+    plain, parameters = trainer_for(config, label_smoothing=0.1, z_loss=1e-3), initialize(config, 0)
+    expected, expected_loss = jax.jit(plain.gradients, static_argnums=2)(parameters, batch, Dropout(0.1))
+    monkeypatch.setattr(kernels, "MOST_PAIRS", 0)
+    monkeypatch.setattr(kernels, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(loss_module, "MOST_LOGITS", 2 * 8 * config.padded_vocab_size)
+    tuned = dataclasses.replace(plain, compute=Compute(on_cpu=True))
+    gradients, loss = jax.jit(tuned.gradients, static_argnums=2)(parameters, batch, Dropout(0.1))
+    assert float(loss) == pytest.approx(float(expected_loss), abs=1e-5)
+    for name, gradient in expected.items():
+        if not name.endswith("key.bias"):  # softmax ignores it
+            np.testing.assert_allclose(
+                gradients[name], gradient, atol=1e-5 * np.abs(gradient).max(), err_msg=name
+            )
+
+
+def working_memory(config, rows, lengths):
+    program = trainer_for(config).compile(batch_shapes(rows, 1, lengths, 0, host_mesh()))
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def test_memory_is_linear_in_the_input_length():
+    shorter, longer = (
+        working_memory(tiny.config(), 1, Lengths(length, length // 4)) for length in (4096, 8192)
+    )
+    assert longer <= 2.5 * shorter
+
+
+def test_the_logits_of_a_whole_batch_are_never_held():
+    assert (
+        working_memory(tiny.config(vocab_size=250_000), 64, Lengths(16, 128)) < 0.2 * 4 * 64 * 128 * 250_000
+    )
 
 
 def test_the_program_does_not_grow_with_depth():

@@ -1,0 +1,57 @@
+"""The compiled loop of every search. It can pause, so that finished documents can be taken out."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, UInt32
+
+from t5x_ru.decoding.beam_search import Beams
+from t5x_ru.decoding.interface import Hypotheses, Stepper
+from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.decoding.sampling import Samples
+
+
+class Search(Protocol):
+    """Where a search stands: a pytree of arrays with a row for each document."""
+
+    @property
+    def live(self) -> Bool[Array, "batch"]: ...
+
+    def advance(
+        self, stepper: Stepper, model: Any, step: Int[Array, ""], options: DecodingOptions
+    ) -> tuple["Search", Any]: ...
+
+    def results(self, options: DecodingOptions) -> Hypotheses: ...
+
+
+class Standing(NamedTuple):
+    step: Int[Array, ""]
+    search: Search
+    model: Any  # the stepper's state
+
+
+def begin(
+    model: Any, wanted: Bool[Array, "batch"], seeds: UInt32[Array, "batch 2"], options: DecodingOptions
+) -> Standing:
+    """`seeds` matter only when sampling."""
+    kind = Beams if options.num_beams > 1 else Samples
+    return Standing(jnp.int32(0), kind.start(wanted, seeds, options), model)
+
+
+def proceed(
+    stepper: Stepper,
+    standing: Standing,
+    options: DecodingOptions,
+    steps: Array | int,
+    fewest: Array | int = 0,
+) -> Standing:
+    """Searches until `steps` tokens are written, or no more than `fewest` documents need more."""
+
+    def goes_on(now: Standing) -> Bool[Array, ""]:
+        return (now.step < steps) & (now.search.live.sum() > fewest)
+
+    def advance(now: Standing) -> Standing:
+        return Standing(now.step + 1, *now.search.advance(stepper, now.model, now.step, options))
+
+    return jax.lax.while_loop(goes_on, advance, standing)

@@ -1,0 +1,74 @@
+"""The decoder's weights as a search reads them: unstacked, fused and converted once, and never stored."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from t5x_ru.models.config import Compute
+from t5x_ru.models.layers import Dense
+from t5x_ru.models.products import contract, contract_few
+from t5x_ru.models.transformer import Transformer
+
+# A block of a layer, a projection that it gets, and those that this replaces.
+_PROJECTIONS = [
+    ("self_attention", "fused", ["query", "key", "value"]),
+    ("self_attention", "output", ["output"]),
+    ("cross_attention", "query", ["query"]),
+    ("cross_attention", "fused", ["key", "value"]),
+    ("cross_attention", "output", ["output"]),
+    *(("feed_forward", name, [name]) for name in ("gate", "up", "down")),
+]
+
+
+class Projection(nnx.Pytree):
+    """Dense layers that read the same input, as one product.
+
+    Their outputs are interleaved in `groups`, so that a mesh splits the whole as it split each.
+    """
+
+    def __init__(self, parts: list[Dense], dtype: str, groups: int, turned: bool) -> None:
+        def joined(arrays: list[Array]) -> Array:
+            grouped = jnp.concatenate([one.reshape(*one.shape[:-1], groups, -1) for one in arrays], axis=-1)
+            return jax.lax.collapse(grouped, grouped.ndim - 2).astype(dtype)
+
+        self.turned = turned  # for `contract_few`
+        kernel = joined([part.kernel[...] for part in parts])
+        self.kernel = nnx.data(kernel.T if self.turned else kernel)
+        biases = [part.bias[...] for part in parts if part.bias is not None]
+        self.bias = nnx.data(joined(biases) if biases else None)
+
+    def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
+        y = contract_few(x, self.kernel) if self.turned else contract("...i,io->...o", x, self.kernel)
+        return y if self.bias is None else y + self.bias
+
+
+def to_decoding_form(model: Transformer, compute: Compute) -> None:
+    """In place and a matrix at a time, so that the weights are never in memory twice."""
+    stacked, derived = model.decoder.layers, []
+    for block, name, sources in _PROJECTIONS:
+        parts = [getattr(getattr(stacked, block), source) for source in sources]
+        if parts[0] is None:
+            continue
+        groups = model.config.num_heads if name == "fused" else 1
+        turned = compute.on_cpu and sources[0] != "key"  # those read whole documents
+        made = [_project(parts, index, compute.dtype, groups, turned) for index in range(model.decoder.depth)]
+        derived.append((block, name, jax.block_until_ready(made)))
+        for source in sources:
+            setattr(getattr(stacked, block), source, None)
+    model.decoder = jax.jit(type(model.decoder).unrolled)(model.decoder)
+    if compute.on_cpu:
+        model.encoder = jax.jit(type(model.encoder).unrolled)(model.encoder)
+    for block, name, made in derived:
+        for layer, projection in zip(model.decoder.layers, made, strict=True):
+            setattr(getattr(layer, block), name, nnx.data(projection))
+    if compute.dtype != "float32":
+        head = jax.tree.map(lambda table: table.astype(compute.dtype), model.output().tokens)
+        model.head = nnx.data(head)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "groups", "turned"))
+def _project(parts: list[Dense], layer: int, dtype: str, groups: int, turned: bool) -> Projection:
+    return Projection(jax.tree.map(lambda weight: weight[layer], parts), dtype, groups, turned)

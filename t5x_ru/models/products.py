@@ -1,0 +1,54 @@
+"""Products and broadcasts, in the forms that the compiler makes fast.
+
+Einsum letters: b batch, t query position, s key position, h head, d head width, e embed, v vocabulary.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def contract(equation: str, left: Array, right: Array, result: jnp.dtype | None = None) -> Array:
+    """An einsum in the type of `left`. Float32 means float32, which accelerators would otherwise round."""
+    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(
+        equation, left, right.astype(left.dtype), precision=precision, preferred_element_type=result
+    )
+
+
+def contract_few(
+    x: Float[Array, "*batch inner"], weight: Float[Array, "outer inner"], result: jnp.dtype | None = None
+) -> Float[Array, "*batch outer"]:
+    """x weight^T, for few rows. A CPU repacks the right operand of each product, so that is the small one."""
+    columns = materialize(x.reshape(-1, x.shape[-1]).T)
+    product = materialize(contract("oi,ir->or", weight.astype(x.dtype), columns, result))
+    return product.T.reshape(*x.shape[:-1], -1)
+
+
+def materialize(x: Array) -> Array:
+    """The same array. A CPU writes it out here, in row-major order, and fuses nothing across it."""
+    if not _on_one_cpu():
+        return x
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def broadcast(x: Array, shape: tuple[int, ...]) -> Array:
+    """Its gradient is a sum, which on a CPU is ten times slower if it is fused with what it sums."""
+    return materialize_gradient(jnp.broadcast_to(x, shape))
+
+
+def materialize_gradient(x: Array) -> Array:
+    return _with_written_gradient(x) if _on_one_cpu() else x
+
+
+@jax.custom_vjp
+def _with_written_gradient(x: Array) -> Array:
+    return x
+
+
+_with_written_gradient.defvjp(lambda x: (x, None), lambda _, gradient: (materialize(gradient),))
+
+
+def _on_one_cpu() -> bool:
+    """Over several devices, flattening an array would gather its shards."""
+    return jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1

@@ -1,0 +1,161 @@
+"""Searches one batch in stages, each a compiled loop. Between them the batch sheds and the cache grows."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt32
+
+from t5x_ru import hosts
+from t5x_ru.allocator import release_freed_memory
+from t5x_ru.decoding.interface import Hypotheses
+from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.decoding.search import Standing, begin, proceed
+from t5x_ru.models.stepper import TransformerStepper
+from t5x_ru.sharding import by_rows, shard_count, sharding_of
+
+_FIRST_ROOM = 64  # steps in the cache
+_FEWEST_SEQUENCES = 16  # on a device; fewer take no less time
+_FEWEST_STEPS = 24  # that may be left, for a smaller batch to repay moving into it
+_ENCODER_GRAIN = 64  # tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """Unless `thrifty`, there is one stage: more shapes take longer to compile than a short job saves."""
+
+    stepper: TransformerStepper
+    mesh: jax.sharding.Mesh
+    options: DecodingOptions
+    thrifty: bool
+
+    @property
+    def on_one_cpu(self) -> bool:
+        return self.stepper.compute.on_cpu and self.mesh.size == 1
+
+    def search(
+        self,
+        inputs: Int[np.ndarray, "batch length"],
+        segments: Int[np.ndarray, "batch length"],
+        seeds: UInt32[np.ndarray, "batch 2"],
+    ) -> Hypotheses:
+        """Every host has all the rows, runs its own, and gets all the results."""
+        stepper, options, places = self.stepper, self.options, np.arange(len(inputs))
+        room, results, step = self._room_after(0), None, 0
+        self._tidy()
+        with jax.set_mesh(self.mesh):
+            rows = spread_rows((segments[:, 0] > 0, seeds), self.mesh)
+            standing = _begin(stepper, self._read(inputs, segments), *rows, options, room)
+        while True:
+            self._tidy()
+            with jax.set_mesh(self.mesh):
+                standing, *report = _proceed(stepper, standing, options, room, self._fewer(len(places), step))
+            (step, *_), live, found = hosts.collect(report)
+            results = results or jax.tree.map(np.array, found)
+            for whole, part in zip(results, found, strict=True):
+                whole[places] = part
+            if step == options.steps or not live.any():
+                return results
+            size = len(places)
+            while self._fewer(size, step) >= live.sum():
+                size = self._fewer(size, step)
+            with jax.set_mesh(self.mesh):
+                if size < len(places):
+                    kept = np.argsort(~live, kind="stable")[:size]
+                    standing, places = _keep(standing, kept), places[kept]
+                if step == room:
+                    room = self._room_after(room)
+                    standing = _extend(stepper, standing, room)
+
+    def _read(
+        self, inputs: Int[np.ndarray, "batch length"], segments: Int[np.ndarray, "batch length"]
+    ) -> Any:
+        if not self.on_one_cpu or len(inputs) == 1:
+            return _read(self.stepper, *spread_rows((inputs, segments), self.mesh))
+        # A CPU is fastest on a document at a time, which stays in its cache and needs little padding.
+        sizes = np.count_nonzero(segments, axis=1)
+        grain = _ENCODER_GRAIN if self.thrifty else inputs.shape[1]
+        memory = None
+        for row, length in enumerate(filter(None, sizes + -sizes % grain)):
+            part = _read(self.stepper, inputs[row, None, :length], segments[row, None, :length])
+            # The first is the longest. Waiting keeps the parts from piling up.
+            memory = jax.block_until_ready(_put(memory, part, row) if row else _widen(part, len(inputs)))
+        return memory
+
+    def _tidy(self) -> None:
+        if self.thrifty and self.on_one_cpu:
+            release_freed_memory()
+
+    def _room_after(self, room: int) -> int:
+        wanted = max(2 * room, _FIRST_ROOM)
+        return wanted if self.thrifty and 1.25 * wanted < self.options.steps else self.options.steps
+
+    def _fewer(self, rows: int, step: int) -> int:
+        """The next smaller batch, or 0 if none is worth the copy."""
+        shards = shard_count(self.mesh, "batch")
+        half = rows // shards // 2
+        pays = half * self.options.width >= _FEWEST_SEQUENCES and step + _FEWEST_STEPS <= self.options.steps
+        return half * shards if self.thrifty and pays else 0
+
+
+def spread_rows(arrays: Any, mesh: jax.sharding.Mesh) -> Any:
+    return hosts.spread(
+        arrays, sharding_of(mesh, "batch"), lambda index: jax.tree.map(lambda part: part[index], arrays)
+    )
+
+
+_read = jax.jit(TransformerStepper.read)
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def _widen(memory: Any, rows: int) -> Any:
+    return jax.tree.map(lambda part: jnp.broadcast_to(part, (rows, *part.shape[1:])), memory)
+
+
+@functools.partial(jax.jit, donate_argnames="memory")
+def _put(memory: Any, part: Any, row: int) -> Any:
+    def put(whole: Array, one: Array) -> Array:
+        widths = [(0, 0), *((0, lacking) for lacking in np.subtract(whole.shape, one.shape)[1:])]
+        return jax.lax.dynamic_update_index_in_dim(whole, jnp.pad(one, widths), row, 0)
+
+    return jax.tree.map(put, memory, part)
+
+
+@functools.partial(jax.jit, static_argnames=("options", "room"), donate_argnames="memory")
+def _begin(
+    stepper: TransformerStepper,
+    memory: Any,
+    wanted: Bool[Array, "batch"],
+    seeds: UInt32[Array, "batch 2"],
+    options: DecodingOptions,
+    room: int,
+) -> Standing:
+    return _placed(begin(stepper.start(memory, options.width, room), wanted, seeds, options))
+
+
+@functools.partial(jax.jit, static_argnames="options", donate_argnames="standing")
+def _proceed(
+    stepper: TransformerStepper, standing: Standing, options: DecodingOptions, room: int, fewest: int
+) -> tuple[Standing, Int[Array, "1"], Bool[Array, "batch"], Hypotheses]:
+    standing = _placed(proceed(stepper, standing, options, room, fewest))
+    return standing, standing.step[None], standing.search.live, standing.search.results(options)
+
+
+@jax.jit
+def _keep(standing: Standing, rows: Int[Array, "kept"]) -> Standing:
+    def take(array: Array) -> Array:
+        return jnp.take(array, rows, axis=0, mode="clip")
+
+    return _placed(Standing(standing.step, *jax.tree.map(take, standing[1:])))
+
+
+@functools.partial(jax.jit, static_argnames="room")
+def _extend(stepper: TransformerStepper, standing: Standing, room: int) -> Standing:
+    return _placed(standing._replace(model=stepper.extend(standing.model, room)))
+
+
+def _placed(standing: Standing) -> Standing:
+    return Standing(standing.step, *jax.tree.map(by_rows, standing[1:]))

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from t5x_ru.data.packing import pack
+from t5x_ru.training.sizing import fitting_lengths, packing_lengths
+
+import tiny
+
+RANDOM = np.random.default_rng(0)
+INPUTS = {
+    "alike": RANDOM.integers(100, 200, 1000),
+    "short": RANDOM.integers(40, 60, 1000),
+    "long-tailed": RANDOM.lognormal(5.3, 1, 1000).astype(int) + 5,
+}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_derived_rows_leave_under_5_percent_of_their_inputs_empty(kind):
+    sizes, config = (
+        np.stack([INPUTS[kind], np.random.default_rng(1).integers(15, 40, 1000)], 1),
+        tiny.config(),
+    )
+    least = fitting_lengths(sizes, 0, config)
+    lengths = packing_lengths(sizes, least, config, {})
+    assert lengths.inputs >= least.inputs and lengths.targets >= least.targets
+
+    def padding(lengths):
+        cut = np.minimum(sizes, lengths)
+        return 1 - cut[:, 0].sum() / (len(pack(cut, lengths)) * lengths.inputs)
+
+    assert padding(lengths) < 0.05 < padding(least)
+
+
+def test_a_given_length_and_the_models_positions_stand():
+    sizes, config = np.full((100, 2), [50, 20]), tiny.config(**tiny.BART, max_positions=90)
+    least = fitting_lengths(sizes, 0, config)
+    assert max(packing_lengths(sizes, least, config, {})) <= 90
+    assert packing_lengths(sizes, least, config, {"inputs": 70}).inputs == 70
+    assert packing_lengths(sizes, least, tiny.config(), {"targets": 21}).targets == 21
