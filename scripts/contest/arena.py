@@ -1,0 +1,72 @@
+"""Times contestants in turn, each in a process of its own, so that its memory is its own too."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from contest.work import Round
+
+Entry = Callable[[], Round]  # loads what it needs; it is sent to the new process
+
+
+@dataclasses.dataclass
+class Record:
+    output: Any  # of the first round
+    first: float  # seconds, with compiling
+    seconds: list[float] = dataclasses.field(default_factory=list)
+    memory: int = 0  # bytes at the peak: the accelerator's, else the process's
+
+
+def compete(entries: Mapping[str, Entry], rounds: int, interleave: bool) -> dict[str, Record]:
+    """Interleaved rounds share any drift of the machine. Without that, each has the accelerator alone."""
+    records = {}
+    for names in [list(entries)] if interleave else [[name] for name in entries]:
+        with contextlib.ExitStack() as stack:
+            workers = {name: stack.enter_context(_process()) for name in names}
+            for name, worker in workers.items():
+                print(f"  {name}", file=sys.stderr, flush=True)
+                worker.submit(_prepare, entries[name]).result()
+                records[name] = Record(*worker.submit(_run).result())
+            for name in names * rounds:
+                records[name].seconds.append(workers[name].submit(_run).result()[1])
+            for name, worker in workers.items():
+                records[name].memory = worker.submit(_peak_memory).result()
+    return records
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it in a new process, so that this one holds no accelerator and stays small."""
+    with _process() as worker:
+        return worker.submit(function, *arguments).result()
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+_round: Round
+
+
+def _prepare(entry: Entry) -> None:
+    global _round
+    _round = entry()
+
+
+def _run() -> tuple[Any, float]:
+    start = time.perf_counter()
+    return _round(), time.perf_counter() - start
+
+
+def _peak_memory() -> int:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    if (jax := sys.modules.get("jax")) and (statistics := jax.devices()[0].memory_stats()):
+        return statistics["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname()[0] == "Darwin" else 1024)
