@@ -12,11 +12,12 @@ setup(
     # t5x_ru/configs and t5x_ru/tasks are links to gin/ and tasks/. Mapping them with package_dir
     # instead would break editable installs.
     packages=find_packages(include=["t5x_ru*"]),
-    package_data={"t5x_ru": ["configs/**/*.gin", "hub/*.jinja", "py.typed"]},
+    package_data={"t5x_ru": ["configs/**/*.gin", "*/*.jinja", "*/*.js", "py.typed"]},
     entry_points={"console_scripts": ["t5x-ru = t5x_ru.cli.main:main"]},
     install_requires=[
         "absl-py>=2",
         "charset-normalizer>=3.4",
+        "datasketch>=1.6",
         "etils[epath]>=1.13",
         "filelock>=3.30",
         "flax>=0.12.8,<0.13",
@@ -34,6 +35,7 @@ setup(
         "optax>=0.2.9",
         "orbax-checkpoint>=0.12.13,<0.13",
         "protobuf>=5",
+        "pyarrow>=16",
         "razdel==0.5.0",  # part of the Gazeta scoring protocol
         "rich>=13",
         "rouge-score>=0.1.2",

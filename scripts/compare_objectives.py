@@ -21,7 +21,8 @@ import t5x_ru
 from t5x_ru.objectives import OBJECTIVES
 from t5x_ru.storage import read_json, write_json
 from t5x_ru.text.holdout import write_rows
-from t5x_ru.text.reading import Layout, read_pairs, read_rows
+from t5x_ru.text.reading import read_pairs, read_rows
+from t5x_ru.text.rows import Layout
 from t5x_ru.text.splits import TEST, find_splits, training_files
 
 VOCABULARY, INPUTS, TARGETS, BATCH = 4000, 256, 64, 8

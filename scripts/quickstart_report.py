@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 
 from t5x_ru.cli.arguments import add_layout, layout_of
-from t5x_ru.evaluation.baselines import BASELINES
-from t5x_ru.evaluation.metrics import all_scores
+from t5x_ru.evaluation.baselines import lead
+from t5x_ru.evaluation.metrics import tallies
 from t5x_ru.evaluation.predictions import PREDICTION_FIELD
 from t5x_ru.text.reading import read_rows
 
@@ -37,10 +37,10 @@ def main() -> None:
 
     print(f"== Scores on {len(rows)} test articles")
     print(" " * 6 + "".join(f"{name:>8}" for name in COLUMNS))
-    systems = {"model": predictions} | {name: [*map(baseline, texts)] for name, baseline in BASELINES.items()}
+    systems = {"model": predictions} | {f"lead{n}": [lead(text, n) for text in texts] for n in (1, 3)}
     for system, summaries in systems.items():
-        scores = all_scores(references, summaries)
-        print(f"{system:6}" + "".join(f"{scores[name]:8.1f}" for name in COLUMNS))
+        scores = tallies(references, summaries)
+        print(f"{system:6}" + "".join(f"{scores[name].score:8.1f}" for name in COLUMNS))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from t5x_ru.models.parameters import assemble, parameter_shapes
 from t5x_ru.opening import open_model
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.sharding import DEFAULT_MESH, make_mesh, note_replicated
-from t5x_ru.text.reading import clean_text
+from t5x_ru.text.files import clean_text
 
 
 class Candidate(NamedTuple):

@@ -20,7 +20,8 @@ from t5x_ru.tasks.objectives import ObjectiveStep
 from t5x_ru.tasks.registry import IDENTITIES
 from t5x_ru.tasks.settings import configure
 from t5x_ru.tasks.vocabulary import SeqioVocabulary
-from t5x_ru.text.reading import Layout, clean_text
+from t5x_ru.text.files import clean_text
+from t5x_ru.text.rows import Layout
 from t5x_ru.text.splits import SPLIT_NAMES, TEST, choose_split
 from t5x_ru.text.vocabulary import Vocabulary
 
@@ -84,6 +85,10 @@ def source_files(
         for number, shard in enumerate(_shards(task, theirs)[:most])
     ]
     return files, IDENTITIES[name]() if name in IDENTITIES else None
+
+
+def split_names(name: str) -> list[str]:
+    return list(_splits(_find_task(name)))
 
 
 def texts(name: str, split: str | None, most: int | None) -> Iterator[tuple[str, str]]:

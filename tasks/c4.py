@@ -15,7 +15,8 @@ from t5x_ru.tasks.downloads import fetch
 from t5x_ru.tasks.registry import make_task, register
 from t5x_ru.tasks.settings import local_folder
 from t5x_ru.tasks.sources import FileSource
-from t5x_ru.text.reading import Layout, read_examples
+from t5x_ru.text.reading import read_examples
+from t5x_ru.text.rows import Layout
 
 HUB_NAME = "allenai/c4"
 

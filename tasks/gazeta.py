@@ -17,6 +17,7 @@ from t5x_ru.tasks.registry import make_task, register
 from t5x_ru.tasks.settings import local_folder
 from t5x_ru.tasks.sources import FileSource
 from t5x_ru.text.reading import read_rows
+from t5x_ru.text.rows import Layout
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Gazeta(tfds.core.GeneratorBasedBuilder):
         return {split: self._generate_examples(path) for split, path in paths.items()}
 
     def _generate_examples(self, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-        for index, row in enumerate(read_rows([path], "utf-8")):
+        for index, row in enumerate(read_rows([path], Layout(encoding="utf-8"))):
             yield index, {field: row.text(field) for field in _FIELDS}
 
 

@@ -7,7 +7,8 @@ import seqio
 
 from t5x_ru.tasks.registry import make_task
 from t5x_ru.tasks.sources import FileSource
-from t5x_ru.text.reading import Layout, read_examples
+from t5x_ru.text.reading import read_examples
+from t5x_ru.text.rows import Layout
 
 
 class _LocalFiles(FileSource):

@@ -10,7 +10,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_ru.text.reading import clean_text
+from t5x_ru.text.files import clean_text
 from t5x_ru.text.vocabulary import Vocabulary
 
 

@@ -91,7 +91,8 @@ def briefs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vocabulary_file(briefs, tmp_path_factory):
-    from t5x_ru.text.reading import Layout, read_texts
+    from t5x_ru.text.reading import read_texts
+    from t5x_ru.text.rows import Layout
     from t5x_ru.text.vocabulary_training import train_vocabulary
 
     path = tmp_path_factory.mktemp("vocabulary") / "briefs.model"

@@ -99,13 +99,13 @@ def _save_random(shape: dict[str, Any], folder: Path) -> None:
 
 def documents(data: Path | None, count: int) -> list[str]:
     """The first texts of a file; without one, words of the random models' vocabulary."""
-    from t5x_ru.text.reading import Layout, read_rows
+    from t5x_ru.text.reading import read_rows
 
     if data is None:
         random = np.random.default_rng(0)
         lengths = np.clip(random.lognormal(5.6, 1, count), 16, 2000).astype(int).tolist()
         return [" ".join(f"w{index}" for index in random.integers(4, 30000, [length])) for length in lengths]
-    rows = read_rows([data], Layout().encoding)
+    rows = read_rows([data])
     texts = [row.text("text") for row, _ in zip(rows, range(count), strict=False)]
     if len(texts) < count:
         raise UserError(f"{data} has {len(texts)} texts; give a file with {count} or more.")

@@ -8,11 +8,13 @@ from t5x_ru.buckets import is_address
 
 if TYPE_CHECKING:
     from t5x_ru.data.sources import Source
-    from t5x_ru.text.reading import Layout
+    from t5x_ru.text.rows import Layout
 
 Commands = Any  # what `add_subparsers` returns; argparse gives it no public name
 MODEL_HELP = "a run folder, one of its checkpoints, a Hugging Face folder or a hub name"
-DATA_HELP = "a JSON Lines file, a quoted glob, or a folder of train, validation and test files"
+DATA_HELP = (
+    "a table (JSON, CSV, TSV, Parquet), a quoted glob, or a folder of train, validation and test files"
+)
 
 
 def add_command(commands: Commands, name: str, purpose: str, run: Any = None) -> argparse.ArgumentParser:
@@ -25,6 +27,10 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
     return int(text)
+
+
+def whole(text: str) -> int:
+    return 0 if text == "0" else positive(text)
 
 
 def local_path(text: str) -> Path:
@@ -75,7 +81,7 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def layout_of(options: argparse.Namespace) -> "Layout":
-    from t5x_ru.text.reading import Layout
+    from t5x_ru.text.rows import Layout
 
     return Layout(**given(options, "source_field", "target_field", "encoding"))
 

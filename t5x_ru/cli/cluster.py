@@ -28,7 +28,7 @@ def joined(options: argparse.Namespace) -> Iterator[None]:
         getattr(options, name, None) for name in ("coordinator_address", "process_count", "process_index")
     ]
     detect = getattr(options, "distributed", False)
-    if (not detect and places == [None] * 3) or "devices" in options:  # `plan` only accepts these flags
+    if (not detect and places == [None] * 3) or getattr(options, "alone", False):
         yield
         return
     address, count, index = places

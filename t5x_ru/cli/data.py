@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from t5x_ru.buckets import locate
-from t5x_ru.cli import arguments
+from t5x_ru.cli import arguments, dedup, inspect
 from t5x_ru.cli.arguments import Commands, add_command, local_path, positive
 from t5x_ru.errors import UserError
 
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 def register(commands: Commands) -> None:
     actions = add_command(commands, "data", "prepare data").add_subparsers(metavar="ACTION", required=True)
+    inspect.register(actions)
+    dedup.register(actions)
 
     parser = add_command(
         actions, "cache", "tokenize data into a folder that trains without TensorFlow", cache

@@ -65,7 +65,7 @@ def complete_switches(arguments: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def generator(
-    options: argparse.Namespace, total: int, fields: Sequence[str] = ()
+    name: str, options: argparse.Namespace, total: int, fields: Sequence[str] = ()
 ) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
     """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
     from t5x_ru import hosts
@@ -74,7 +74,7 @@ def generator(
 
     with hosts.together():
         choices = given(options, "revision", "src_lang", "tgt_lang", "dtype", "mesh")
-        model = Summarizer.load(options.model, **choices)
+        model = Summarizer.load(name, **choices)
     for field, usual in ("source_field", "text"), ("target_field", "summary"):
         trained = model.saved.training.get(field, usual)
         if field in fields and getattr(options, field) is None and trained != usual:

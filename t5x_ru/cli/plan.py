@@ -26,7 +26,7 @@ def register(commands: Commands) -> None:
         help="of the chips' peak rate (default: 0.35)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_run(parser, "as in the run")
+    add_run(parser, "as in the run", trains=False)
 
 
 def run(options: argparse.Namespace) -> None:

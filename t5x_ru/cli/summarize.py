@@ -1,8 +1,8 @@
 """`t5x-ru summarize`"""
 
 import argparse
+import collections
 import itertools
-import json
 import logging
 import sys
 from pathlib import Path
@@ -24,7 +24,7 @@ def register(commands: Commands) -> None:
         nargs="?",
         default="-",
         metavar="PATH",
-        help="a text file, a JSON Lines file, or - for standard input",
+        help="a text file, a table, a folder or quoted glob of them, or - for standard input",
     )
     add_layout(parser)
     add_generation(parser)
@@ -32,52 +32,52 @@ def register(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from t5x_ru.text.reading import is_table
+    from t5x_ru.text.splits import find_files
 
     path = Path(options.path).expanduser()
-    if is_table(path, options.encoding):
-        _summarize_table(path, options)
-    else:
+    if options.path == "-" or (path.is_file() and not is_table(path, layout_of(options))):
         _summarize_text(path, options)
+    else:
+        _summarize_rows(find_files(options.path), options)
 
 
 def _summarize_text(path: Path, options: argparse.Namespace) -> None:
-    from t5x_ru.text.reading import looks_like_rows, read_document
+    from t5x_ru.text.files import open_text
+    from t5x_ru.text.reading import format_within
 
     piped = options.path == "-"
+    name = "Standard input" if piped else path
     if piped and sys.stdin.isatty():
         log.info("Type or paste the text, then press Ctrl-D.")
-    text = read_document(sys.stdin.buffer if piped else path, options.encoding).strip()
+    with open_text(sys.stdin.buffer if piped else path, options.encoding) as file:
+        if (kind := format_within(file, layout_of(options))) != "text":
+            raise UserError(f"{name} holds {kind.upper()}, not plain text; give the rows as a .{kind} file.")
+        text = file.whole().strip()
     if not text:
-        raise UserError(f"{'Standard input' if piped else path} is empty; give a text to summarize.")
-    if looks_like_rows(text):
-        raise UserError(
-            f"{'Standard input' if piped else path} holds JSON, not plain text; give rows as a .jsonl file."
-        )
-    with generator(options, 1) as generate:
+        raise UserError(f"{name} is empty; give a text to summarize.")
+    with generator(options.model, options, 1) as generate:
         (candidates,) = generate([text])
     print("\n".join(candidate.text for candidate in candidates))
 
 
-def _summarize_table(path: Path, options: argparse.Namespace) -> None:
+def _summarize_rows(paths: list[Path], options: argparse.Namespace) -> None:
     from t5x_ru.evaluation.predictions import PREDICTION_FIELD
-    from t5x_ru.text.reading import read_rows
+    from t5x_ru.text.reading import json_line, read_rows
 
     layout = layout_of(options)
     # A first pass finds a broken line before any time is spent on the model.
-    filled = [bool(row.text(layout.source_field)) for row in read_rows([path], layout.encoding)]
+    filled = collections.Counter(bool(row.text(layout.source_field)) for row in read_rows(paths, layout))
     if not filled:
-        raise UserError(f"{path} has no rows; give texts to summarize.")
-    if not all(filled):
-        log.warning(
-            "%d of %d rows have no text, and get an empty prediction.", filled.count(False), len(filled)
-        )
-    rows = read_rows([path], layout.encoding)
-    with generator(options, len(filled), ["source_field"]) as generate:
+        raise UserError(f"{options.path} has no rows; give texts to summarize.")
+    if filled[False]:
+        log.warning("%d of %d rows have no text, and get an empty prediction.", filled[False], filled.total())
+    rows = read_rows(paths, layout)
+    with generator(options.model, options, filled.total(), ["source_field"]) as generate:
         while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
             found = generate([row.text(layout.source_field) for row in chunk])
             for row, candidates in zip(chunk, found, strict=True):
                 added: dict[str, object] = {PREDICTION_FIELD: candidates[0].text if candidates else ""}
                 if len(candidates) > 1:
                     added["candidates"] = [{"text": one.text, "score": one.score} for one in candidates]
-                print(json.dumps(row.values | added, ensure_ascii=False))
+                print(json_line(row.values | added))
             sys.stdout.flush()

@@ -55,7 +55,9 @@ def register(commands: Commands) -> None:
         add_run(parser, epochs)
 
 
-def add_run(parser: argparse.ArgumentParser, epochs: str) -> None:
+def add_run(parser: argparse.ArgumentParser, epochs: str, trains: bool = True) -> None:
+    """A command that never `trains` accepts the same flags, and joins no other hosts."""
+    parser.set_defaults(alone=not trains)
     parser.epilog = (
         "--gin.NAME=VALUE sets any other setting, as in --gin.BATCH_SIZE=16; `t5x-ru list --show "
         "runs/finetune.gin` explains them all."

@@ -11,7 +11,7 @@ import math
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +22,8 @@ from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
 from t5x_ru.data.encoding import Document
 from t5x_ru.errors import UserError
 from t5x_ru.storage import cache_home
-from t5x_ru.text.reading import Layout, is_table, read_examples, read_pairs, read_rows, read_texts
+from t5x_ru.text.reading import format_of, is_table, read_examples, read_pairs, read_rows, read_texts
+from t5x_ru.text.rows import Layout, Row
 from t5x_ru.text.splits import TEST, TRAIN, choose_split, find_splits, training_files
 from t5x_ru.text.vocabulary import Vocabulary
 
@@ -86,7 +87,7 @@ class Source:
         if cache := self.built_cache:
             return cache.contents.summaries
         path = next(iter(find_splits(str(self)).values()))[0]
-        rows = read_rows([path], self.layout.encoding) if is_table(path, self.layout.encoding) else iter(())
+        rows = read_rows([path], self.layout) if is_table(path, self.layout) else iter(())
         return any(row.has(self.layout.target_field) for row in itertools.islice(rows, 1000))
 
     def cache(
@@ -141,7 +142,12 @@ class Source:
             for split, paths in splits.items()
             for number, group in enumerate(_gather_small(paths))
         ]
-        digests = [_digest(path) for paths in splits.values() for path in paths]
+        # The same bytes can be a text, or a table of one column.
+        digests = [
+            _digest(path) + "csv" * (format_of(path, self.layout) == "csv")
+            for paths in splits.values()
+            for path in paths
+        ]
         return Recipe(
             files, [_READING_VERSION, digests, dataclasses.astuple(self.layout)], vocabulary, contents
         )
@@ -159,6 +165,26 @@ class Source:
             return cache.splits[split].texts()
         files = find_splits(str(self), lone_split=split or TEST, by_name=split is not None)
         return read_pairs(files[choose_split(split, files, str(self))], self.layout)
+
+    def rows_by_split(self) -> dict[str, Callable[[], Iterator[Row]]]:
+        """For each split, a function that streams its rows with all their fields."""
+        if self.built_cache:
+            raise UserError(
+                f"{self} is a token cache, which keeps no training text; give the files themselves."
+            )
+        if not self.task:
+            found = find_splits(str(self)).items()
+            return {
+                name: functools.partial(read_rows, paths[: self.max_shards], self.layout)
+                for name, paths in found
+            }
+
+        def rows(split: str) -> Iterator[Row]:
+            fields = self.layout.source_field, self.layout.target_field
+            for index, pair in enumerate(self._bridge().texts(self.task, split, self.max_shards)):
+                yield Row(dict(zip(fields, pair, strict=True)), f"{self}, example {index + 1}")
+
+        return {name: functools.partial(rows, name) for name in self._bridge().split_names(self.task)}
 
     def training_texts(self) -> Iterable[str]:
         """All the text of the train split, to learn a vocabulary from."""

@@ -4,12 +4,15 @@ Its ROUGE is that of `rouge==0.3.2`, which differs from the standard one: punctu
 words, n-grams are sets, every full stop ends a sentence, and ROUGE-L weighs with beta = P/R.
 """
 
-import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import razdel
-from nltk.translate.bleu_score import corpus_bleu
-from nltk.translate.chrf_score import corpus_chrf
+from jaxtyping import Int
+from nltk.translate.bleu_score import brevity_penalty, modified_precision
+from nltk.translate.chrf_score import sentence_chrf
+
+from t5x_ru.evaluation.bootstrap import Tally, mean_of
 
 Sentences = list[list[str]]
 
@@ -18,19 +21,32 @@ def prepare(text: str) -> str:
     return " ".join(token.text for token in razdel.tokenize(text)).lower()
 
 
-def gazeta_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """Scores from 0 to 100. An empty prediction scores 0, where the original script skips it."""
-    predictions, references = [prepare(p) for p in predictions], [prepare(r) for r in references]
-    pairs = [(_sentences(p), _sentences(r)) for p, r in zip(predictions, references, strict=True)]
-    with warnings.catch_warnings(action="ignore"):  # NLTK warns when BLEU is 0
-        bleu = corpus_bleu([[r.split()] for r in references], [p.split() for p in predictions])
+def gazeta_tallies(predictions: Sequence[str], references: Sequence[str]) -> dict[str, Tally]:
+    """An empty prediction scores 0, where the original script skips it."""
+    texts = [(prepare(p), prepare(r)) for p, r in zip(predictions, references, strict=True)]
+    pairs = [(_sentences(p), _sentences(r)) for p, r in texts]
     return {
-        "gazeta_rouge1": 100 * sum(_rouge_n(*pair, n=1) for pair in pairs) / len(pairs),
-        "gazeta_rouge2": 100 * sum(_rouge_n(*pair, n=2) for pair in pairs) / len(pairs),
-        "gazeta_rougeL": 100 * sum(_rouge_l(*pair) for pair in pairs) / len(pairs),
-        "gazeta_bleu": 100 * float(bleu),
-        "gazeta_chrf": 100 * corpus_chrf(references, predictions, beta=1.0),
+        "gazeta_rouge1": mean_of([_rouge_n(*pair, n=1) for pair in pairs]),
+        "gazeta_rouge2": mean_of([_rouge_n(*pair, n=2) for pair in pairs]),
+        "gazeta_rougeL": mean_of([_rouge_l(*pair) for pair in pairs]),
+        "gazeta_bleu": Tally(np.array([_bleu_counts(p.split(), r.split()) for p, r in texts]), _bleu),
+        "gazeta_chrf": mean_of([sentence_chrf(r, p, beta=1.0) for p, r in texts]),
     }
+
+
+def _bleu_counts(prediction: list[str], reference: list[str]) -> list[int]:
+    shares = [modified_precision([reference], prediction, n) for n in range(1, 5)]
+    return [
+        *(one.numerator for one in shares),
+        *(one.denominator for one in shares),
+        len(reference),
+        len(prediction),
+    ]
+
+
+def _bleu(sums: Int[np.ndarray, "10"]) -> float:
+    """As NLTK's `corpus_bleu`."""
+    return 100 * brevity_penalty(*sums[8:].tolist()) * float(np.prod(sums[:4] / sums[4:8])) ** 0.25
 
 
 def _sentences(text: str) -> Sentences:

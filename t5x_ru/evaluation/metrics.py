@@ -1,51 +1,56 @@
 """ROUGE, BLEU and chrF for text in any script, from 0 to 100."""
 
-import logging
-import re
-import unicodedata
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import sacrebleu
 from rouge_score import rouge_scorer
 
-from t5x_ru.errors import UserError
-from t5x_ru.evaluation.gazeta import gazeta_scores
+from t5x_ru.evaluation.bootstrap import Tally, mean_of
+from t5x_ru.evaluation.gazeta import gazeta_tallies
+from t5x_ru.text.analysis import stems_of
 from t5x_ru.text.sentences import split_sentences
-
-log = logging.getLogger(__name__)
+from t5x_ru.text.words import words_of
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
-class _Words:
-    """Runs of letters and digits. rouge-score's own tokenizer keeps only a-z and 0-9."""
-
-    def tokenize(self, text: str) -> list[str]:
-        # A stress accent would otherwise split its word in two.
-        plain = unicodedata.normalize("NFC", text).replace("\u0301", "")
-        return re.findall(r"[^\W_]+", plain.casefold())
-
-
 def rouge(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
     """Mean F-measures, without stemming. The signature is that of a seqio metric function."""
-    scorer = rouge_scorer.RougeScorer(ROUGE_NAMES, tokenizer=_Words())
+    return {name: tally.score for name, tally in _rouge(targets, predictions, ROUGE_NAMES, words_of).items()}
+
+
+def tallies(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, Tally]:
+    """The standard metrics, stemmed ROUGE, and the metrics of the Gazeta protocol."""
+    stemmed = _rouge(targets, predictions, ROUGE_NAMES[:3], stems_of)
+    return {
+        **_rouge(targets, predictions, ROUGE_NAMES, words_of),
+        **{f"{name}_stemmed": tally for name, tally in stemmed.items()},
+        "bleu": _of_corpus(sacrebleu.BLEU(force=True), targets, predictions),
+        "chrf": _of_corpus(sacrebleu.CHRF(), targets, predictions),
+        **gazeta_tallies(predictions, targets),
+    }
+
+
+def _rouge(
+    targets: Sequence[str],
+    predictions: Sequence[str],
+    names: Sequence[str],
+    split: Callable[[str], list[str]],
+) -> dict[str, Tally]:
+    # rouge-score's own tokenizer keeps only a-z and 0-9.
+    scorer = rouge_scorer.RougeScorer(names, tokenizer=types.SimpleNamespace(tokenize=split))
     scores = [
         scorer.score("\n".join(split_sentences(target)), "\n".join(split_sentences(prediction)))
         for target, prediction in zip(targets, predictions, strict=True)
     ]
-    return {name: 100 * sum(score[name].fmeasure for score in scores) / len(scores) for name in ROUGE_NAMES}
+    return {name: mean_of([score[name].fmeasure for score in scores]) for name in names}
 
 
-def all_scores(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """The standard metrics and those of the Gazeta protocol."""
-    if not targets:
-        raise UserError("There are no examples to score; check --data and --split.")
-    if empty := sum(not prediction.strip() for prediction in predictions):
-        log.warning("%d of %d predictions are empty, and score 0.", empty, len(predictions))
-    scores = rouge(targets, predictions) | {
-        "bleu": sacrebleu.corpus_bleu(predictions, [targets], force=True).score,
-        "chrf": sacrebleu.corpus_chrf(predictions, [targets]).score,
-        **gazeta_scores(predictions, targets),
-    }
-    # Rounding takes off floating-point dust, so that a perfect score is 100 and a null one 0.
-    return {"examples": len(targets)} | {name: round(score, 10) for name, score in scores.items()}
+def _of_corpus(
+    metric: sacrebleu.metrics.base.Metric, targets: Sequence[str], predictions: Sequence[str]
+) -> Tally:
+    """By the two methods that sacreBLEU's own significance tests use."""
+    counts = np.array(metric._extract_corpus_statistics(predictions, [targets]))
+    return Tally(counts, lambda sums: metric._compute_score_from_stats(sums.tolist()).score)

@@ -4,24 +4,39 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from t5x_ru.errors import UserError
-from t5x_ru.text.reading import Layout, read_rows
+from t5x_ru.text.reading import is_table, read_rows
+from t5x_ru.text.rows import Layout, listed
 
 PREDICTION_FIELD = "prediction"
+_REMEDY = "Summarize the same file and split that you evaluate on."
 
 
-def read_predictions(path: Path, documents: Sequence[str], layout: Layout) -> list[str]:
-    """One prediction for each of `documents`, from what `summarize` printed."""
-    rows = list(read_rows([path], keep_blank=True))
-    remedy = "Summarize the same file and split that you evaluate on."
-    if len(rows) != len(documents):
-        raise UserError(f"{path} has {len(rows)} predictions for {len(documents)} examples. {remedy}")
-    for row, document in zip(rows, documents, strict=True):
+def read_predictions(path: Path, pairs: Sequence[tuple[str, str]], layout: Layout) -> list[str]:
+    """One prediction for each (document, summary), from what `summarize` printed or a table like it."""
+    own = Layout(PREDICTION_FIELD, layout.source_field)
+    if not is_table(path, own):
+        raise UserError(f"{path} is plain text; give a table with the field {PREDICTION_FIELD!r}.")
+    rows = list(read_rows([path], own, keep_blank=True))
+    # With nothing beside it, a blank prediction looks like an empty row.
+    if len(rows) != len(pairs) or any(len(row.values) > 1 for row in rows):
+        filled = [row for row in rows if not row.is_blank]
+        rows = (
+            rows
+            if len(rows) == len(pairs) and not any(row.has(layout.source_field) for row in rows)
+            else filled
+        )
+    if len(rows) != len(pairs):
+        raise UserError(f"{path} has {len(rows)} predictions for {len(pairs)} examples. {_REMEDY}")
+    for row, (text, summary) in zip(rows, pairs, strict=True):
         if not row.has(PREDICTION_FIELD):
             raise UserError(
-                f"{row.place}: no field {PREDICTION_FIELD!r}; give the output of `t5x-ru summarize`."
+                f"{row.place}: no field {PREDICTION_FIELD!r}, only {listed(row.values)}; "
+                "give the output of `t5x-ru summarize`."
             )
-        if row.has(layout.source_field) and row.text(layout.source_field) != document:
-            raise UserError(
-                f"{row.place}: its {layout.source_field!r} is not that of the same example. {remedy}"
-            )
+        # The documents decide; without them, the references do.
+        field, expected = (
+            (layout.source_field, text) if row.has(layout.source_field) else (layout.target_field, summary)
+        )
+        if row.has(field) and row.text(field).split() != expected.split():
+            raise UserError(f"{row.place}: its {field!r} is not that of the same example. {_REMEDY}")
     return [row.text(PREDICTION_FIELD) for row in rows]

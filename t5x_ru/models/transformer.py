@@ -55,7 +55,7 @@ class Layer(nnx.Module):
 
 
 class Stack(nnx.Module):
-    """An encoder or a decoder. `layers` is one Layer whose parameters have a leading layer axis, or a list."""
+    """An encoder or a decoder. `layers` is one Layer with a leading layer axis, or once unrolled a list."""
 
     def __init__(self, config: ModelConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
         style = config.style

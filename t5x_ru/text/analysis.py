@@ -10,7 +10,8 @@ import numpy as np
 import razdel
 from jaxtyping import Int
 
-_WORD = re.compile(r"[^\W_]+")
+from t5x_ru.text.words import words_of
+
 # razdel slows down more than linearly on a long line without sentence ends, so it gets pieces of one.
 _LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{1,20000}")
 
@@ -45,11 +46,11 @@ def analyse(
 
 def stems_of(text: str) -> list[str]:
     """Runs of letters and digits in any script, case folded. Russian and English ones are stemmed."""
-    return [_stem(word) for word in _WORD.findall(text.casefold().replace("\u0301", ""))]
+    return [stem(word) for word in words_of(text)]
 
 
 @functools.lru_cache(1 << 17)
-def _stem(word: str) -> str:
+def stem(word: str) -> str:
     if word.isascii():
         return _stemmer("english")(word)
     return _stemmer("russian")(word.replace("ё", "е")) if re.fullmatch("[а-яё]+", word) else word

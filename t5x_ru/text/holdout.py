@@ -2,13 +2,13 @@
 
 import hashlib
 import heapq
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from t5x_ru.errors import UserError
 from t5x_ru.storage import is_vacant, staged_folder
-from t5x_ru.text.reading import Layout, Row, read_rows
+from t5x_ru.text.reading import json_line, read_rows
+from t5x_ru.text.rows import Layout, Row
 from t5x_ru.text.splits import TEST, TRAIN, VALIDATION, find_splits, require_training_split
 
 _MAX_SHARE = 0.1
@@ -30,7 +30,7 @@ def write_splits(data: str, layout: Layout, out: Path, held_out: int) -> dict[st
         row.text(layout.target_field)
         return hashlib.blake2b(row.text(layout.source_field).encode(), digest_size=8).digest()
 
-    keys = {key(row) for row in read_rows(files[TRAIN], layout.encoding)}
+    keys = {key(row) for row in read_rows(files[TRAIN], layout)}
     if len(keys) <= len(missing):
         raise UserError(f"{data} has {len(keys)} different documents, too few to split; add more.")
     count = max(1, min(held_out, int(len(keys) * _MAX_SHARE)))
@@ -38,10 +38,8 @@ def write_splits(data: str, layout: Layout, out: Path, held_out: int) -> dict[st
 
     def rows_of(split: str) -> Iterable[Row]:
         if split != TRAIN and split in files:
-            return read_rows(files[split], layout.encoding)
-        return (
-            row for row in read_rows(files[TRAIN], layout.encoding) if drawn.get(key(row), TRAIN) == split
-        )
+            return read_rows(files[split], layout)
+        return (row for row in read_rows(files[TRAIN], layout) if drawn.get(key(row), TRAIN) == split)
 
     with staged_folder(out) as folder:
         return {
@@ -54,6 +52,6 @@ def write_rows(path: Path, rows: Iterable[dict]) -> int:
     count = 0
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in rows:
-            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+            file.write(json_line(row) + "\n")
             count += 1
     return count

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from t5x_ru.errors import UserError
-from t5x_ru.text.reading import TABLE_SUFFIXES, suffix_of
+from t5x_ru.text.files import suffix_of
+from t5x_ru.text.reading import FORMATS, JSON_SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,29 @@ SPLIT_NAMES = {
 }
 
 
+def find_files(data: str) -> list[Path]:
+    """Those of a file, a glob or a folder."""
+    path = Path(data).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = _files_in(path)
+    else:
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+        files = [Path(match) for match in matches if Path(match).is_file()]
+        if not files:
+            raise UserError(f"{data} does not exist; give a file, a quoted glob or a folder.")
+    seen: dict[Path, Path] = {}
+    for file in files:
+        name = file.name[:-3] if file.suffix.lower() == ".gz" else file.name
+        stem = file.with_name(name).with_suffix("") if suffix_of(file) in FORMATS else file.with_name(name)
+        if seen.setdefault(stem, file) != file:
+            raise UserError(
+                f"{seen[stem]} is there also as {file.name}, and would count twice; move one away."
+            )
+    return files
+
+
 def find_splits(data: str, lone_split: str = TRAIN, by_name: bool = False) -> dict[str, list[Path]]:
     """Groups a file, a glob or a folder by split.
 
@@ -31,20 +55,9 @@ def find_splits(data: str, lone_split: str = TRAIN, by_name: bool = False) -> di
     say no split, and a glob that picks out the files of a single one, unless the caller
     wants a split `by_name`.
     """
-    path = Path(data).expanduser()
+    path, files = Path(data).expanduser(), find_files(data)
     if path.is_file():
-        return {lone_split: [path]}
-    if path.is_dir():
-        files = _files_in(path)
-    else:
-        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-        files = [Path(match) for match in matches if Path(match).is_file()]
-        if not files:
-            raise UserError(f"{data} does not exist; --data takes a file, a glob, a folder or a token cache.")
-
-    for file in files:
-        if file.with_name(file.name + ".gz") in files:
-            raise UserError(f"{file} is there both plain and gzipped and would count twice; move one away.")
+        return {lone_split: files}
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         splits.setdefault(_split_in_name(file), []).append(file)
@@ -95,21 +108,29 @@ def require_training_split(available: Collection[str], data: str) -> None:
 
 def _files_in(folder: Path) -> list[Path]:
     """Its tables, or else its text files."""
-    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
-    tables, texts = (
+    # The second kind of name is Excel's lock on a file that it has open.
+    entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith((".", "~$"))]
+    found, texts = (
         [entry for entry in entries if entry.is_file() and suffix_of(entry) in suffixes]
-        for suffixes in (TABLE_SUFFIXES, [".txt"])
+        for suffixes in (FORMATS, [".txt"])
     )
+    # Beside a split's JSON, a table of another format is most often its source, or notes on it.
+    in_json = {_splits_in_name(table) for table in found if suffix_of(table) in JSON_SUFFIXES}
+    tables = [one for one in found if suffix_of(one) in JSON_SUFFIXES or _splits_in_name(one) not in in_json]
     deeper = f"a quoted glob like '{folder}/**/*.txt' reads subfolders"
     if not tables and not texts:
-        raise UserError(f"{folder} holds no JSON Lines (.jsonl) or text (.txt) files; {deeper}.")
+        raise UserError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .parquet or .txt files; {deeper}.")
     if tables and len(texts) > len(tables):
         raise UserError(
             f"{folder} holds both {tables[0].name} and {len(texts)} text files; choose with a quoted glob, "
             f"like '{folder}/*.txt'."
         )
-    if others := [entry.name for entry in entries if entry.is_dir() or (tables and entry in texts)]:
-        _note(f"Left out of {folder}: {', '.join(others[:5])}{', …' * (len(others) > 5)}; {deeper}.")
+    passed = {*found, *texts} - {*(tables or texts)}
+    if others := [entry.name for entry in entries if entry.is_dir() or entry in passed]:
+        _note(
+            f"Left out of {folder}: {', '.join(others[:5])}{', …' * (len(others) > 5)}; "
+            "a quoted glob chooses other files."
+        )
     return tables or texts
 
 
@@ -119,9 +140,13 @@ def _note(message: str) -> None:
     log.warning("%s", message)
 
 
-def _split_in_name(file: Path) -> str | None:
+def _splits_in_name(file: Path) -> frozenset[str]:
     words = re.findall("[a-z]+", file.name.casefold())
-    named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return frozenset(SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES)
+
+
+def _split_in_name(file: Path) -> str | None:
+    named = sorted(_splits_in_name(file))
     if len(named) > 1:
-        raise UserError(f"The name of {file} says both {' and '.join(sorted(named))}; rename it.")
-    return named.pop() if named else None
+        raise UserError(f"The name of {file} says both {' and '.join(named)}; rename it.")
+    return named[0] if named else None

@@ -18,7 +18,7 @@ from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.objectives import OBJECTIVES, Objective, make_objective
 from t5x_ru.objectives.marks import Marks
-from t5x_ru.text.reading import Layout
+from t5x_ru.text.rows import Layout
 from t5x_ru.text.splits import TRAIN, VALIDATION, require_training_split
 from t5x_ru.training import sizing
 from t5x_ru.training.origin import Origin

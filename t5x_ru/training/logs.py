@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 from tensorboardX.event_file_writer import EventsWriter
@@ -100,6 +101,12 @@ def open_log(run: Path, done: int) -> Iterator[Log]:
                 yield files
             finally:
                 files.store()
+
+
+def read_log(run: Path) -> list[dict[str, Any]]:
+    path = run / METRICS_FILE
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [json.loads(line) for line in lines if _step_of(line) < math.inf]
 
 
 def _step_of(line: bytes) -> float:

@@ -3,7 +3,9 @@
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,7 +25,7 @@ from t5x_ru.training.footprint import Workload
 from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
 from t5x_ru.training.run_folder import Manifest, RunFolder
-from t5x_ru.training.settings import Macros, Settings, overlay
+from t5x_ru.training.settings import SUMMARIES, Macros, Settings, overlay
 from t5x_ru.training.step import Trainer
 from t5x_ru.training.validation import Validation
 
@@ -58,52 +60,14 @@ class Plan:
 
 def plan_run(request: Request, run: RunFolder) -> Plan:
     """Settings come from the request, else from the run being resumed, else from the defaults."""
-    stored = run.manifest() if run.checkpoints.steps() else None
-    earlier = stored
-    if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME", "MIXTURE"}:
-        earlier = run.manifest()  # it died before a checkpoint
-        request = request.over(earlier.settings, earlier.model)
-    if earlier and earlier.command != request.command:
-        raise UserError(f"{run.path} is a run of `t5x-ru {earlier.command}`; {_remedy(run)}")
-    macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
-    if stored:
-        _require_same_settings(macros, stored, run)
-    sources = diet.sources_of(macros)
-
+    request, macros, stored, earlier = _settle_request(request, run)
     if "MESH" not in request.given:
         macros["MESH"] = adapt_mesh(macros["MESH"], jax.device_count())
     mesh, devices = make_mesh(macros["MESH"]), f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"), macros["ATTENTION"])
     _settle_batch(macros, request.given, mesh)
-    built = next(filter(None, [source.built_cache for source in sources]), None)
-    origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
+    origin, food, fields = _settle_diet(request, run, macros, stored, earlier)
     config, vocabulary = origin.config, origin.vocabulary
-    if not (earlier or request.architecture or "INITIAL_CHECKPOINT_PATH" in macros):
-        log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
-    asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
-    config.require_length("The length in DECODING", asked.steps)
-    for feature, length in macros.get("TASK_FEATURE_LENGTHS", {}).items():
-        least = getattr(vocabulary.framing, feature).size + 1
-        config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, least)
-    if languages := vocabulary.spec.languages:
-        macros["SRC_LANG"], macros["TGT_LANG"] = languages.codes
-        log.info(
-            "The language codes are %s for texts and %s for summaries (--src-lang, --tgt-lang).",
-            *languages.codes,
-        )
-
-    kept = earlier.objectives if earlier else {}
-    fields = {
-        name: kept.get(name, {}) | request.objectives.get(name, {}) for name in {*kept, *request.objectives}
-    }
-    parts = diet.parts_of(sources, macros, fields, config, pretraining=request.command == "pretrain")
-    summarized = any(part.objective is None for part in parts)
-    macros.setdefault("PREFIX", (built.contents.prefix if built else origin.prefix) if summarized else "")
-    if macros["PREFIX"] and not summarized:
-        raise UserError("A prefix is for summaries, and pretraining takes none; leave it out.")
-    food = diet.prepare(parts, macros, origin)
-    if stored:
-        _require_same_data(food, stored, run)
     stream, lengths = food.rows, food.rows.lengths
 
     _settle_schedule(macros, config, stream.rows_per_epoch)
@@ -142,7 +106,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             settings=settings.macros(),
             objectives={
                 part.objective.name: dataclasses.asdict(make_objective(part.objective.name, fields))
-                for part in parts
+                for part, *_ in food.feeds
                 if part.objective
             },
             decoding=decoding,
@@ -158,6 +122,79 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
         validation=validation,
         first_parameters=origin.parameters,
     )
+
+
+def plan_diet(request: Request, run: RunFolder | None) -> tuple[Origin, diet.Diet]:
+    """Just the model and the data, which depend on no device."""
+    run = run or RunFolder(Path(os.devnull))
+    request, macros, stored, earlier = _settle_request(request, run)
+    return _settle_diet(request, run, macros, stored, earlier)[:2]
+
+
+def usual_command(request: Request, run: RunFolder | None) -> str:
+    """That of an existing run, or the one that the request's data can only be meant for."""
+    if run and run.exists():
+        return run.manifest().command
+    macros = overlay(request.defaults, request.given)
+    named = [entry.get("objective", SUMMARIES) != SUMMARIES for entry in macros.get("MIXTURE", [])]
+    if "OBJECTIVE" in macros or request.objectives or any(named):
+        return "pretrain"
+    members = (member for source in diet.sources_of(macros) for member, _ in source.members())
+    return "pretrain" if any(member.objective() for member in members) else "finetune"
+
+
+def _settle_request(
+    request: Request, run: RunFolder
+) -> tuple[Request, Macros, Manifest | None, Manifest | None]:
+    """Also gives the manifest of a run that resumes, and that of any earlier start in its folder."""
+    stored = run.manifest() if run.checkpoints.steps() else None
+    earlier = stored
+    if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME", "MIXTURE"}:
+        earlier = run.manifest()  # it died before a checkpoint
+        request = request.over(earlier.settings, earlier.model)
+    if earlier and earlier.command != request.command:
+        raise UserError(f"{run.path} is a run of `t5x-ru {earlier.command}`; {_remedy(run)}")
+    macros = overlay(request.defaults, stored.settings if stored else {}, request.given)
+    if stored:
+        _require_same_settings(macros, stored, run)
+    return request, macros, stored, earlier
+
+
+def _settle_diet(
+    request: Request, run: RunFolder, macros: Macros, stored: Manifest | None, earlier: Manifest | None
+) -> tuple[Origin, diet.Diet, dict[str, dict[str, Any]]]:
+    """Also gives the fields set of each objective."""
+    sources = diet.sources_of(macros)
+    built = next(filter(None, [source.built_cache for source in sources]), None)
+    origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
+    config, vocabulary = origin.config, origin.vocabulary
+    if not (earlier or request.architecture or "INITIAL_CHECKPOINT_PATH" in macros):
+        log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
+    asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
+    config.require_length("The length in DECODING", asked.steps)
+    for feature, length in macros.get("TASK_FEATURE_LENGTHS", {}).items():
+        least = getattr(vocabulary.framing, feature).size + 1
+        config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, least)
+    if languages := vocabulary.spec.languages:
+        macros["SRC_LANG"], macros["TGT_LANG"] = languages.codes
+        log.info(
+            "The language codes are %s for texts and %s for summaries (--src-lang, --tgt-lang).",
+            *languages.codes,
+        )
+
+    kept = earlier.objectives if earlier else {}
+    fields = {
+        name: kept.get(name, {}) | request.objectives.get(name, {}) for name in {*kept, *request.objectives}
+    }
+    parts = diet.parts_of(sources, macros, fields, config, pretraining=request.command == "pretrain")
+    summarized = any(part.objective is None for part in parts)
+    macros.setdefault("PREFIX", (built.contents.prefix if built else origin.prefix) if summarized else "")
+    if macros["PREFIX"] and not summarized:
+        raise UserError("A prefix is for summaries, and pretraining takes none; leave it out.")
+    food = diet.prepare(parts, macros, origin)
+    if stored:
+        _require_same_data(food, stored, run)
+    return origin, food, fields
 
 
 def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, compute: Compute) -> Trainer:

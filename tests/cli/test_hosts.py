@@ -12,7 +12,7 @@ from t5x_ru.data import sources
 from t5x_ru.data.cache import Contents
 from t5x_ru.data.sources import Source
 from t5x_ru.errors import UserError
-from t5x_ru.text.reading import Layout
+from t5x_ru.text.rows import Layout
 from t5x_ru.training.run_folder import RunFolder
 
 import tiny

@@ -92,7 +92,7 @@ def test_a_seqio_mixture_gives_the_rates_and_each_task_its_objective(
 ):
     from t5x_ru.tasks.local import local_task
     from t5x_ru.tasks.registry import make_task
-    from t5x_ru.text.reading import Layout
+    from t5x_ru.text.rows import Layout
 
     for name, summaries, objective in ("my_pairs", True, None), ("my_spans", False, "span_corruption"):
         source = local_task([briefs / "train.jsonl"], Layout(), summaries).source

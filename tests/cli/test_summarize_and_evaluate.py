@@ -83,7 +83,7 @@ def test_saved_predictions_score_as_the_model_does(cli, trained_run, briefs, tab
     scores = json.loads(cli("evaluate", "--predictions", table(predictions), "--data", briefs, "--json").out)
     assert scores == json.loads(cli("evaluate", "--model", trained_run, "--data", briefs, "--json").out)
     names = ["rouge1", "rouge2", "rougeL", "bleu", "chrf"]
-    assert scores.keys() == {"examples", "rougeLsum", *names, *(f"gazeta_{name}" for name in names)}
+    assert scores.keys() >= {"examples", "rougeLsum", *names, *(f"gazeta_{name}" for name in names)}
     for wrong, cause in (
         (predictions[1:], "7 predictions for 8"),
         (predictions[::-1], "not that of the same example"),
@@ -141,7 +141,7 @@ def test_an_unknown_model_gets_one_line(process, cli, briefs, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ["pretrain", "finetune", "summarize", "evaluate", "export", "vocab train", "data cache", "list"],
+    ["pretrain", "finetune", "summarize", "evaluate", "export", "vocab train", "data dedup", "list"],
 )
 def test_help_needs_no_heavy_library(process, command):
     heavy = ["jax", "numpy", "tensorflow", "nltk", "gin"]

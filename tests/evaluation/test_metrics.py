@@ -2,14 +2,26 @@ import random
 
 import pytest
 import razdel
+import sacrebleu
+from nltk.translate.bleu_score import corpus_bleu
+from nltk.translate.chrf_score import corpus_chrf
 from rouge import Rouge
 from rouge_score import rouge_scorer
 
 from t5x_ru.evaluation.baselines import BASELINES
-from t5x_ru.evaluation.gazeta import gazeta_scores
-from t5x_ru.evaluation.metrics import all_scores, rouge
+from t5x_ru.evaluation.gazeta import gazeta_tallies, prepare
+from t5x_ru.evaluation.metrics import rouge, tallies
+from t5x_ru.evaluation.study import Examples, System
 
 from real import rows_of
+
+
+def gazeta_scores(predictions, references):
+    return {name: tally.score for name, tally in gazeta_tallies(predictions, references).items()}
+
+
+def all_scores(references, predictions):
+    return {name: tally.score for name, tally in tallies(references, predictions).items()}
 
 
 def assert_equals_the_rouge_package(predictions, references):
@@ -36,7 +48,7 @@ def assert_equals_the_rouge_package(predictions, references):
 def test_gazeta_rouge_of_real_text_equals_the_rouge_package(data, target, baseline, published):
     rows = rows_of(f"{data}/test.jsonl.gz")
     predictions, references = (
-        [BASELINES[baseline](row["text"]) for row in rows],
+        [BASELINES[baseline](row["text"], "", 0) for row in rows],
         [row[target] for row in rows],
     )
     assert_equals_the_rouge_package(predictions, references)
@@ -57,8 +69,7 @@ def test_gazeta_rouge_of_random_text_equals_the_rouge_package():
 def test_identical_russian_texts_score_100():
     texts = ["Мэрия Твери открыла новый мост. Он стоил 5 млрд.", "Учёные нашли в тайге старое дерево"]
     scores = all_scores(texts, texts)
-    assert scores.pop("examples") == 2
-    assert len(scores) == 11 and set(scores.values()) == {100}
+    assert len(scores) == 14 and set(scores.values()) == {100}
 
 
 def test_cyrillic_scores_as_its_latin_spelling_does_in_rouge_score():
@@ -73,6 +84,30 @@ def test_cyrillic_scores_as_its_latin_spelling_does_in_rouge_score():
 
 
 def test_an_empty_prediction_scores_0_and_is_reported(caplog):
-    scores = all_scores(["Открыт новый мост", "Найдено старое дерево"], ["Открыт новый мост", ""])
+    examples = Examples([0, 1], ["", ""], ["Открыт новый мост", "Найдено старое дерево"])
+    scores = System("mine", examples, ["Открыт новый мост", ""]).figures()
     assert scores["rouge1"] == scores["gazeta_rouge1"] == 50
     assert "1 of 2 predictions are empty" in caplog.text
+
+
+def test_bleu_and_chrf_from_counts_equal_those_of_sacrebleu_and_nltk():
+    rows = rows_of("manuals/test.jsonl.gz", 40)
+    references = [row["summary"] for row in rows]
+    predictions = ["", "Да", *(row["text"][:100] for row in rows[2:])]
+    found, (ours, theirs) = (
+        all_scores(references, predictions),
+        ([*map(prepare, one)] for one in (predictions, references)),
+    )
+    assert [found[name] for name in ("bleu", "chrf", "gazeta_bleu", "gazeta_chrf")] == pytest.approx(
+        [
+            sacrebleu.corpus_bleu(predictions, [references]).score,
+            sacrebleu.corpus_chrf(predictions, [references]).score,
+            100 * corpus_bleu([[one.split()] for one in theirs], [one.split() for one in ours]),
+            100 * corpus_chrf(theirs, ours, beta=1.0),
+        ]
+    )
+
+
+def test_stemmed_rouge_forgives_inflection():
+    scores = all_scores(["Учёные открыли новые мосты"], ["Ученый открыл новый мост"])
+    assert (scores["rouge1"], scores["rouge1_stemmed"], scores["rouge2_stemmed"]) == (0, 100, 100)

@@ -6,8 +6,9 @@ import unicodedata
 import pytest
 
 from t5x_ru.errors import UserError
-from t5x_ru.text import reading
-from t5x_ru.text.reading import Layout, read_document, read_pairs
+from t5x_ru.text import files
+from t5x_ru.text.reading import read_document, read_pairs
+from t5x_ru.text.rows import Layout
 
 PAIRS = [
     ("В Йошкар-Оле открыли новый мост через реку.\nДвижение по нему уже началось.", "Открыт мост № 2"),
@@ -70,6 +71,6 @@ def test_a_stream_is_one_document(encoding):
 
 
 def test_a_document_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(reading, "MAX_DOCUMENT_CHARACTERS", 100)
+    monkeypatch.setattr(files, "MAX_DOCUMENT_CHARACTERS", 100)
     with pytest.raises(UserError, match="limit of 100"):
         read_document(io.BytesIO(b"word\n" * 21))

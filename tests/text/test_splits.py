@@ -2,7 +2,7 @@ import pytest
 
 from t5x_ru.errors import UserError
 from t5x_ru.text.holdout import write_splits
-from t5x_ru.text.reading import Layout
+from t5x_ru.text.rows import Layout
 from t5x_ru.text.splits import choose_split, find_splits
 
 import tiny
@@ -30,6 +30,11 @@ def test_file_names_say_the_split(tmp_path):
     assert found == {"train": [names[1], names[0]], "validation": [names[2]], "test": [names[3]]}
 
 
+def test_formats_mix_in_a_folder_and_json_comes_first_within_a_split(tmp_path):
+    found = find_splits(folder_of(tmp_path, "train.jsonl", "train.csv", "test.csv", "~$test.csv"))
+    assert found == {"train": [tmp_path / "train.jsonl"], "test": [tmp_path / "test.csv"]}
+
+
 def test_a_lone_file_is_taken_whole_whatever_its_name(tmp_path):
     folder_of(tmp_path, "test.jsonl")
     assert find_splits(str(tmp_path / "test.jsonl")) == {"train": [tmp_path / "test.jsonl"]}
@@ -40,6 +45,7 @@ def test_a_lone_file_is_taken_whole_whatever_its_name(tmp_path):
     [
         (["train_test.jsonl"], "says both"),
         (["train.jsonl", "train.jsonl.gz"], "count twice"),
+        (["train.csv", "train.parquet"], "count twice"),
         ([], "holds no"),
     ],
 )

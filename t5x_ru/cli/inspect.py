@@ -1,0 +1,94 @@
+"""`t5x-ru data inspect`"""
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from t5x_ru.cli.arguments import Commands, add_command, whole
+from t5x_ru.cli.training import add_run, request_of
+
+_BAR = 40
+
+
+def register(actions: Commands) -> None:
+    parser = add_command(actions, "inspect", "show the data as a run's model will get it", run)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["finetune", "pretrain"],
+        help="the run's command (default: pretrain if an objective is named)",
+    )
+    parser.add_argument("--show", type=whole, default=3, metavar="N", help="examples (default: 3)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_run(parser, "as in the run", trains=False)
+
+
+def run(options: argparse.Namespace) -> None:
+    from t5x_ru.buckets import locate
+    from t5x_ru.training.inspection import inspect
+    from t5x_ru.training.planning import plan_diet, usual_command
+    from t5x_ru.training.run_folder import RunFolder
+
+    asked, options.command = options.command, options.command or "finetune"
+    request = request_of(options)
+    folder = RunFolder(locate(request.given["MODEL_DIR"])) if "MODEL_DIR" in request.given else None
+    if not asked and (command := usual_command(request, folder)) != options.command:
+        options.command = command
+        request = request_of(options)
+    origin, diet = plan_diet(request, folder)
+    figures = inspect(diet, origin.vocabulary, origin.config.vocab_size, options.show)
+    if options.json:
+        print(json.dumps(figures, ensure_ascii=False))
+        return
+    for part in figures["parts"]:
+        _print_part(part, figures["lengths"])
+    lengths = "{inputs} input and {targets} target tokens".format(**figures["lengths"])
+    print(f"An epoch is {figures['rows_per_epoch']:,} rows of {lengths}", end=", ")
+    print(f"with {figures['examples_per_row']:.2f} examples in each.")
+    _print_shares("Padding", figures["padded"])
+
+
+def _print_part(part: dict[str, Any], lengths: dict[str, int]) -> None:
+    from t5x_ru.text.files import printable
+
+    print(f"== {printable(part['source'])}: {part['objective'].replace('_', ' ')}")
+    print(
+        f"{part['documents']:,} training documents and {part['validation_documents']:,} for validation",
+        end="; ",
+    )
+    print(f"{part['skipped_blank']:,} blank rows are skipped.")
+    for number, example in enumerate(part["examples"], 1):
+        print(f"\nExample {number}")
+        for name, count in example["tokens"].items():
+            cut = example.get("tokens_cut", {}).get(name)
+            print(f"  {name}, {count} tokens" + (f"; {cut:,} more are cut off" if cut else "") + ":")
+            print(textwrap.indent(textwrap.fill(printable(example[name]), 100), "    "))
+        if masked := example.get("masked"):
+            print(
+                "  to guess: " + printable(", ".join(f"{one['token']} at {one['place']}" for one in masked))
+            )
+    for name, histogram in part["histograms"].items():
+        subject = "documents" if name == "inputs" else "summaries"
+        print(f"\nTokens in the {subject}: median {histogram['median']:,.0f}; a row holds {lengths[name]}")
+        most = max(one["count"] for one in histogram["bins"])
+        for one in histogram["bins"]:
+            bar = "█" * -(-_BAR * one["count"] // most)
+            print(f"  {one['from']:>6,} to {one['to']:<9,} {one['count']:7,} {bar}")
+    print()
+    for label, key in (
+        ("Truncated", "truncated"),
+        ("Tokens cut off", "tokens_lost"),
+        ("Unknown tokens", "unknown"),
+    ):
+        if key in part:
+            _print_shares(label, part[key])
+    for label, key in ("the document", "new_ngrams"), ("its truncated form", "new_ngrams_as_truncated"):
+        if key in part:
+            shares = "{words:.1f}% of words, {bigrams:.1f}% of pairs, {trigrams:.1f}% of triples"
+            print(f"Summary wording that {label} lacks: {shares.format(**part[key])}")
+    print()
+
+
+def _print_shares(label: str, shares: dict[str, float]) -> None:
+    print(f"{label + ':':16}{shares['inputs']:5.1f}% of inputs, {shares['targets']:5.1f}% of targets")

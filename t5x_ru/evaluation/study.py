@@ -1,0 +1,94 @@
+"""Systems' summaries of the same examples, and all that `evaluate` says of them."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from t5x_ru.evaluation import bootstrap, metrics
+from t5x_ru.evaluation.baselines import BASELINES
+from t5x_ru.evaluation.support import Document, Names, Token
+from t5x_ru.evaluation.traits import percentage, traits_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    rows: Sequence[int]  # in the split, from 0
+    texts: Sequence[str]
+    references: Sequence[str]
+
+    @functools.cached_property
+    def names(self) -> Names:
+        return Names([*self.texts, *self.references])
+
+    def baseline(self, name: str, seed: int) -> "System":
+        summaries = [BASELINES[name](*pair, seed) for pair in zip(self.texts, self.references, strict=True)]
+        return System(name, self, summaries, is_baseline=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    name: str
+    examples: Examples
+    summaries: Sequence[str]
+    is_baseline: bool = False
+    log_lines: Sequence[dict[str, Any]] = ()  # of the run that trained it
+
+    @functools.cached_property
+    def tallies(self) -> dict[str, bootstrap.Tally]:
+        if empty := sum(not summary.strip() for summary in self.summaries):
+            log.warning(
+                "%s: %d of %d predictions are empty, and score 0.", self.name, empty, len(self.summaries)
+            )
+        return metrics.tallies(self.examples.references, self.summaries)
+
+    @functools.cached_property
+    def judged(self) -> list[list[Token]]:
+        pairs = zip(self.examples.texts, self.summaries, strict=True)
+        return [Document(text).judge(summary, self.examples.names) for text, summary in pairs]
+
+    @functools.cached_property
+    def traits(self) -> dict[str, float]:
+        traits = traits_of(self.examples.texts, self.summaries)
+        for kind in "number", "name":
+            found = [token.supported for tokens in self.judged for token in tokens if token.kind == kind]
+            traits[f"unsupported_{kind}s"] = percentage(found.count(False), len(found))
+        return traits
+
+    def figures(self) -> dict[str, Any]:
+        unsupported = []
+        for row, summary, tokens in zip(self.examples.rows, self.summaries, self.judged, strict=True):
+            lacking = {
+                f"{kind}s": [
+                    summary[one.start : one.stop] for one in tokens if one.kind == kind and not one.supported
+                ]
+                for kind in ("number", "name")
+            }
+            if any(lacking.values()):
+                unsupported.append({"row": row} | lacking)
+        return {
+            **{name: tally.score for name, tally in self.tallies.items()},
+            **self.traits,
+            "intervals": {name: tally.interval for name, tally in self.tallies.items()},
+            "unsupported": unsupported,
+        }
+
+    def against(self, other: "System") -> dict[str, Any]:
+        return {"a": self.name, "b": other.name} | {
+            name: bootstrap.compare(tally, other.tallies[name]) for name, tally in self.tallies.items()
+        }
+
+
+def figures(systems: Sequence[System]) -> dict[str, Any]:
+    """What `evaluate --json` prints. The first system's own figures are at the top level."""
+    first, *others = systems
+    examples = first.examples
+    found = {"examples": len(examples.rows)} | first.figures()
+    found["reference"] = System("reference", examples, examples.references).traits
+    if others:
+        found["systems"] = [{"name": system.name} | system.figures() for system in systems]
+        found["comparisons"] = [first.against(other) for other in others]
+    return found

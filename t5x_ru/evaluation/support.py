@@ -1,0 +1,116 @@
+"""The words of a summary that its document lacks, above all numbers and names, which a model may invent."""
+
+import collections
+import functools
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from t5x_ru.text.analysis import stem
+from t5x_ru.text.words import WORD, ngrams
+
+COPIED_RUN = 3  # words in a row
+_NUMBER = r"\d{1,3}(?:[ \xa0\u202f\u2009]\d{3}(?!\d))+(?:[.,]\d+)?|\d+(?:[.,:]\d+)*"
+_TOKEN = re.compile(rf"(?P<number>{_NUMBER})|{WORD.pattern}")
+_SENTENCE_START = re.compile(r"""(?:^|[.!?…:\n])[\s"'«»„“”()\[\]—–*•-]*$""")
+_SPELT = {
+    "1": "один|одн(а|о|у|ого|ой|ому|им|ом)|one",
+    "2": "дв(а|е|ух|ум|умя|ое|оих)|two",
+    "3": "тр(и|ех|ем|емя|ое|оих)|three",
+    "4": "четыр(е|ех|ем|ьмя)|четвер(о|ых)|four",
+    "5": "пят(ь|и|ью|еро|ерых)|five",
+    "6": "шест(ь|и|ью|еро|ерых)|six",
+    "7": "сем(ь|и|еро|ерых)|seven",
+    "8": "вос(емь|ьми|емью)|eight",
+    "9": "девят(ь|и|ью)|nine",
+    "10": "десят(ь|и|ью)|ten",
+}
+
+
+class Token(NamedTuple):
+    start: int
+    stop: int
+    kind: Literal["number", "name", "word"]
+    supported: bool  # the document has it, in some form
+    copied: bool  # it is in a run of words that the document has as it stands
+
+
+class Names:
+    """A capital letter marks a name, but at the start of a sentence only usage elsewhere can tell."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._lead: collections.Counter[str] = collections.Counter()  # of capitals over small letters
+        for text in texts:
+            for word in WORD.finditer(text):
+                if word[0].islower():
+                    self._lead[_plain(word[0])] -= 1
+                elif word[0][0].isupper() and not _opens_sentence(word):
+                    self._lead[_plain(word[0])] += 1
+
+    def has(self, word: re.Match[str]) -> bool:
+        if word[0].islower() or len(word[0]) < 2 or word[0] == word[0].lower():
+            return False
+        return not (word[0].istitle() and _opens_sentence(word)) or self._lead[_plain(word[0])] > 0
+
+
+class Document:
+    def __init__(self, text: str) -> None:
+        self._tokens = list(_TOKEN.finditer(text))
+        self._words = [_plain(token[0]) for token in self._tokens]
+        self._runs = set(ngrams(self._words, COPIED_RUN))
+        self._forms = {form for word in set(self._words) for form in _forms(word, generous=True)}
+
+    def judge(self, summary: str, names: Names) -> list[Token]:
+        tokens = list(_TOKEN.finditer(summary))
+        words = [_plain(token[0]) for token in tokens]
+        copied = _covered(words, self._runs)
+        return [
+            Token(
+                *token.span(),
+                "number" if token["number"] else "name" if names.has(token) else "word",
+                not self._forms.isdisjoint(_forms(word)),
+                index in copied,
+            )
+            for index, (token, word) in enumerate(zip(tokens, words, strict=True))
+        ]
+
+    def copied_into(self, summaries: Iterable[str]) -> list[Token]:
+        """Its own words, marked as copied where one of these summaries has them in a run."""
+        runs = {
+            run
+            for one in summaries
+            for run in ngrams([_plain(t[0]) for t in _TOKEN.finditer(one)], COPIED_RUN)
+        }
+        copied = _covered(self._words, runs)
+        return [
+            Token(*token.span(), "word", True, index in copied) for index, token in enumerate(self._tokens)
+        ]
+
+
+def _covered(words: list[str], runs: set[tuple[str, ...]]) -> set[int]:
+    starts = (start for start, run in enumerate(ngrams(words, COPIED_RUN)) if run in runs)
+    return {start + offset for start in starts for offset in range(COPIED_RUN)}
+
+
+@functools.lru_cache(1 << 16)
+def _forms(word: str, generous: bool = False) -> frozenset[str]:
+    """Two words match if they share one. The stemmer takes Иванова to Иванов, and that to Иван."""
+    if word[0].isdecimal():
+        digits = re.sub(r"\s", "", word)
+        forms = {digits.replace(",", ".")}
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", digits):
+            forms.add(digits.replace(",", ""))
+        if generous and not re.fullmatch(r"\d+[.,]\d+", word):  # a date's parts, or numbers side by side
+            forms |= set(re.findall(r"\d+", word))
+        return frozenset(form.lstrip("0") or "0" for form in forms)
+    spelt = (digits for digits, pattern in _SPELT.items() if re.fullmatch(pattern, word))
+    return frozenset([word, stem(word), *spelt])
+
+
+def _opens_sentence(word: re.Match[str]) -> bool:
+    before = word.string[max(word.start() - 12, 0) : word.start()]
+    return _SENTENCE_START.search(before) is not None
+
+
+def _plain(word: str) -> str:
+    return word.casefold().replace("ё", "е").replace("\u0301", "")

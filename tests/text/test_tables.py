@@ -1,0 +1,191 @@
+"""Tables as spreadsheets, pandas and people save them."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import random
+import unicodedata
+
+import pyarrow.parquet
+import pytest
+
+from t5x_ru.errors import UserError
+from t5x_ru.text import files, json_rows
+from t5x_ru.text.reading import json_line, read_pairs, read_rows
+from t5x_ru.text.rows import Layout
+
+PAIRS = [
+    ('"Газпром" открыл в Йошкар-Оле мост; движение,\tкак сказали, началось.\nВсе рады.', "Открыт мост № 2"),
+    (
+        "Учёные нашли в тайге «самое старое» дерево страны. Ему тысяча лет.",
+        "Найдено старейшее дерево, учёные рады",
+    ),
+    ("=1+1 не формула. Это просто текст новости о школьной арифметике.", "Текст о школе"),
+]
+HEADER = ("text", "summary")
+
+
+def sheet(rows=(HEADER, *PAIRS), separator=";", **dialect):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, **dialect).writerows(rows)
+    return file.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+    return file.getvalue()
+
+
+OBJECTS = [dict(zip(HEADER, pair, strict=True)) for pair in PAIRS]
+SAVED = {
+    "commas.csv": sheet(separator=",").encode(),
+    "russian excel.csv": sheet().encode("cp1251"),
+    "excel utf-8.csv": sheet().encode("utf-8-sig"),
+    "unicode text.txt": sheet(separator="\t").encode("utf-16"),
+    "tabs.tsv": sheet(separator="\t").encode(),
+    "all quoted.csv": sheet(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "crlf in cells.csv": sheet(lineterminator="\n").replace("\n", "\r\n").encode(),
+    "old mac.csv": sheet(lineterminator="\r").encode(),
+    "decomposed.csv": unicodedata.normalize("NFD", sheet()).encode(),
+    "headers.csv": sheet([(" Text", "SUMMARY "), *PAIRS]).encode(),
+    "title.csv": sheet([("Новости, выгрузка", ""), ("Дата", "01.02.2024"), ("", ""), HEADER, *PAIRS]).encode(
+        "cp1251"
+    ),
+    "title like a field.csv": sheet([("Text", ""), HEADER, *PAIRS]).encode(),
+    "separator line.csv": ("sep=;\r\n" + sheet()).encode(),
+    "empty rows.csv": sheet([(), HEADER, ("", ""), PAIRS[0], (), (" ", ""), *PAIRS[1:], ("", "")]).encode(),
+    "empty columns.csv": sheet([("", *row, "", "") for row in (HEADER, *PAIRS)]).encode(),
+    "pandas index.csv": sheet([("", *HEADER), *((n, *pair) for n, pair in enumerate(PAIRS))], ",").encode(),
+    "joined.csv": (sheet([HEADER, PAIRS[0]]) + sheet([HEADER, *PAIRS[1:]])).encode(),
+    "typed.csv": sheet(separator=",", quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
+    "array.json": json.dumps(OBJECTS).encode(),
+    "indented.json": json.dumps(OBJECTS, indent=2, ensure_ascii=False).encode("utf-16"),
+    "blank objects.json": json.dumps([{}, *OBJECTS, {"text": float("nan"), "summary": None}]).encode(),
+    "table.parquet": parquet([*OBJECTS, {"text": None, "summary": ""}]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_saved_form_gives_the_clean_files_rows_and_scores(cli, table, tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(SAVED[name]))
+    assert list(read_pairs([tmp_path / name, tmp_path / f"{name}.gz"], Layout())) == PAIRS * 2
+    clean, found = (
+        cli("evaluate", "--baseline", "lead1", "--json", "--data", path).out
+        for path in (table(OBJECTS), tmp_path / name)
+    )
+    assert found == clean
+
+
+def test_random_cells_survive_any_separator_and_an_array_read_in_small_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "_PIECE", 7)
+    generator = random.Random(0)
+    for _ in range(100):
+        pairs = [
+            tuple(
+                "я" + "".join(generator.choices('ёж;,|\t\n "\\{}]🎉', k=generator.randrange(30)))
+                for _ in "ab"
+            )
+            for _ in range(generator.randrange(1, 6))
+        ]
+        objects = [dict(zip(HEADER, pair, strict=True), id=-12.5e30, seen=False) for pair in pairs]
+        forms = {
+            "a.csv": sheet([HEADER, *pairs], generator.choice(";,|\t")),
+            "a.json": json.dumps(
+                objects, indent=generator.choice([None, 1]), ensure_ascii=generator.random() < 0.5
+            ),
+        }
+        for name, content in forms.items():
+            (tmp_path / name).write_bytes(content.encode())
+            assert list(read_pairs([tmp_path / name], Layout(encoding="utf-8"))) == pairs, content
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("unix.tsv", 'text\tid\n"Газпром" растёт\t1\n"Без конца\t2\n', ['"Газпром" растёт', '"Без конца']),
+        ("column.csv", 'Отчёт\nText\nРаз, два\n"Три; четыре\nпять"\n', ["Раз, два", "Три; четыре\nпять"]),
+        ("long.csv", f"id;text\n1;{'слово ' * 200_000}\n", ["слово " * 200_000]),
+        ("kinds.csv", "text,kind\nРаз,text\nДва,summary\n", ["Раз", "Два"]),
+        ("prose.txt", "Text\nРаз, два\n", ["Text\nРаз, два"]),
+    ],
+    ids=lambda value: str(value)[:10],
+)
+def test_a_table_without_summaries_keeps_every_text_whole(tmp_path, name, content, texts):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [row.text("text") for row in read_rows([tmp_path / name])] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'text;summary\n"а\nб";в\nг;д;е\n', "line 4: 3 cells under a header of 2"),
+        ("a.csv", "text;summary\nначало\nконец;итог\n", "line 2: 1 cell under"),
+        ("a.csv", 'text;summary\nа;б\n"обрыв;в\nг;д\n', "line 3: a quoted cell is never closed"),
+        ("a.csv", 'text;summary\n"Газпром" растёт;в\n', "line 2: a quoted cell is followed by more text"),
+        (
+            "a.csv",
+            "Отчёт\nСтатья;Итог\nа, б, в;г\n",
+            "line 2: no field 'text'; the header has 'Статья', 'Итог'",
+        ),
+        ("a.csv", "body,kind\nа,text\nб,text\n", "line 1: no field 'text'; the header has 'body', 'kind'"),
+        ("a.csv", "text;title\nа;б\n", "line 2: no field 'summary'; the row has 'text', 'title'"),
+        ("a.csv", "text;summary;text\nа;б;в\n", "line 1: more than one column"),
+        (
+            "a.csv",
+            f'text;summary\nа;б\n"{"слово я " * 10}\n{"слово я " * 10}";в\n',
+            "line 3: longer than the limit of 100",
+        ),
+        ("a.json", '[\n{"text": "а", "summary": "б"},\n{"text": "а" "summary"}]', "line 3: broken JSON"),
+        ("a.json", '[\n{"text": "а", "summary": "б"}\n', "line 3: broken JSON .the file ends"),
+        ("a.json", '[{"text": "а", "summary": "б"}]\n[]', "line 2: broken JSON"),
+        ("a.json", '[\n\n"а"]', "line 3 .object 1.: not a JSON object"),
+        ("a.json", f'[{{"text": "{"я" * 200_000}"}}]', "line 1 .object 1.: longer than the limit"),
+        ("a.parquet", "text;summary\n", "not a whole Parquet file"),
+        ("a.xlsx", "PK", "CSV UTF-8"),
+        ("a.txt", "Просто текст.", "plain text, with no summaries"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_broken_or_ambiguous_table_is_refused_with_its_cause_and_line(
+    tmp_path, monkeypatch, name, content, message
+):
+    monkeypatch.setattr(files, "MAX_DOCUMENT_CHARACTERS", 100)
+    (tmp_path / name).write_bytes(content.encode())
+    with pytest.raises(UserError, match=message):
+        list(read_pairs([tmp_path / name], Layout()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1251"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_encoding_of_a_large_file_is_told_by_its_head(tmp_path, encoding, shift):
+    (tmp_path / "a.csv").write_bytes(("\n" * shift + sheet([HEADER, *PAIRS * 5000])).encode(encoding))
+    assert list(read_pairs([tmp_path / "a.csv"], Layout())) == PAIRS * 5000
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding_and_damaged_is_refused(tmp_path):
+    codes = [" ".join(f"слово{n * 7919 % 3000}" for n in range(80)), '<meta charset="windows-1251"> ё']
+    pairs = [(text, "итог") for text in (*codes, codes[0].upper())]
+    (tmp_path / "a.csv").write_bytes(sheet([HEADER, *pairs]).encode())
+    assert list(read_pairs([tmp_path / "a.csv"], Layout())) == pairs
+    (tmp_path / "a.csv").write_bytes(sheet().encode()[:-3] + b"\n")
+    with pytest.raises(UserError, match="line 5: not valid utf-8"):
+        list(read_pairs([tmp_path / "a.csv"], Layout()))
+
+
+def test_a_named_encoding_is_used_and_a_wrong_one_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes("text;summary\nПривет;мир\n".encode("cp866"))
+    assert list(read_pairs([tmp_path / "a.csv"], Layout(encoding="cp866"))) == [("Привет", "мир")]
+    with pytest.raises(UserError, match="line 2: not valid utf-8"):
+        list(read_pairs([tmp_path / "a.csv"], Layout(encoding="utf-8")))
+
+
+def test_values_that_json_lacks_are_written_as_valid_json(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(
+        parquet([{"text": "а", "on": datetime.date(2020, 1, 2), "x": float("nan")}])
+    )
+    (row,) = read_rows([tmp_path / "a.parquet"])
+    assert json_line(row.values) == '{"text": "а", "on": "2020-01-02", "x": null}'
