@@ -1,7 +1,6 @@
 """softmax(queries keys + bias) values over whole rows: at once, a block of queries at a time, or by cuDNN."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -74,18 +73,17 @@ class View:
 
         @jax.checkpoint
         def block(first: Int[Array, ""]) -> Heads:
+            own = jax.lax.dynamic_slice_in_dim(queries, first, QUERY_BLOCK, axis=2)
             # Or JAX would see that masks and biases are the same in every layer, and keep all the blocks.
-            first, _ = jax.lax.optimization_barrier((first, jax.lax.stop_gradient(queries[0, 0, 0, 0])))
-            take = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=QUERY_BLOCK)
+            first, own = jax.lax.optimization_barrier((first, own))
+            visible = self._visible(jax.lax.dynamic_slice_in_dim(segments, first, QUERY_BLOCK, axis=1), first)
             bias = None
             if self.by_offset is not None:
                 offsets = jnp.pad(self.by_offset, ((0, 0), (extra, 0)))
                 start = length + extra - QUERY_BLOCK - first
                 offsets = jax.lax.dynamic_slice_in_dim(offsets, start, QUERY_BLOCK + length, axis=1)
                 bias = by_pair(offsets, QUERY_BLOCK, length)
-            return _attend(
-                take(queries, axis=2), keys, values, self._visible(take(segments, axis=1), first), bias
-            )
+            return _attend(own, keys, values, visible, bias)
 
         blocks = jax.lax.map(block, jnp.arange(0, length, QUERY_BLOCK))
         return jax.lax.collapse(jnp.moveaxis(blocks, 0, 2), 2, 4)[:, :, :length]

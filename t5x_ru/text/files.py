@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import re
 import unicodedata
 import zlib
@@ -103,8 +104,9 @@ class TextFile:
             yield number, line
 
     def beginning(self) -> str:
-        """Its first characters that are not white space."""
-        return next((piece for _, piece in self.pieces(4096) if piece.strip()), "").lstrip()
+        """Its first few lines that are not blank, or the start of a long one."""
+        filled = (piece for _, piece in self.pieces(4096) if piece.strip())
+        return "".join(itertools.islice(filled, 3)).lstrip()
 
     def whole(self) -> str:
         lines, size = [], 0

@@ -28,17 +28,18 @@ def json_rows(file: TextFile) -> Iterator[Row]:
         return
     for number, line in file.lines(_SPELLING):
         if line.strip():
-            place = file.place(number)
-            try:
-                yield _row(_DECODER.decode(line), place, _LINES_REMEDY)
-            except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{place}: broken JSON at column {error.pos + 1} ({error.msg}). {_LINES_REMEDY}"
-                ) from None
-            except UserError:
-                raise
-            except (RecursionError, ValueError) as error:
-                raise UserError(f"{place}: broken JSON ({error}). {_LINES_REMEDY}") from None
+            yield _row(_parse(line, file.place(number)), file.place(number), _LINES_REMEDY)
+
+
+def _parse(line: str, place: str) -> Any:
+    try:
+        return _DECODER.decode(line)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{place}: broken JSON at column {error.pos + 1} ({error.msg}). {_LINES_REMEDY}"
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{place}: broken JSON ({error}). {_LINES_REMEDY}") from None
 
 
 class _Array:

@@ -5,7 +5,6 @@ to compare (Broder, 1997), so every similarity is exact and no pair is below the
 """
 
 import array
-import re
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,8 @@ import numpy as np
 from datasketch import MinHash
 from jaxtyping import UInt32
 
-_WORD = re.compile(r"[^\W_]+")
+from t5x_ru.text.words import words_of
+
 _RUN = 3
 _HASHES = 256
 _RECALL = 0.99  # of a pair that is just at the threshold
@@ -31,8 +31,7 @@ class Pair(NamedTuple):
 
 def runs_of(text: str) -> UInt32[np.ndarray, "runs"]:
     """Their distinct hashes, sorted. Case, ё, stress marks, punctuation and spacing do not count."""
-    plain = text.casefold().replace("ё", "е").replace("\u0301", "").replace("\xad", "")
-    words = _WORD.findall(plain) or plain.split()
+    words = words_of(text.lower().replace("ё", "е").replace("\xad", "")) or text.split()
     starts = range(max(len(words) - _RUN + 1, 1) if words else 0)
     hashes = (zlib.crc32(" ".join(words[start : start + _RUN]).encode()) for start in starts)
     return np.unique(np.fromiter(hashes, np.uint32))

@@ -47,6 +47,7 @@ class Feed(NamedTuple):
 class Diet:
     feeds: list[Feed]
     rows: Mixture
+    widening: float  # of the rows' inputs, beyond what one example needs
 
     @property
     def record(self) -> list[dict[str, Any]]:
@@ -169,6 +170,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
         if not part.objective:
             sizes = cache.splits[TRAIN].lengths() + framing.sizes
             wanted.append(sizing.fitting_lengths(sizes, origin.known_input, config))
+    needed = given.get("inputs") or max(lengths.inputs for lengths in wanted)
     if macros["PACK"] and len(parts) == 1 and not parts[0].objective and len(given) < 2:
         least, wanted[0] = wanted[0], sizing.packing_lengths(sizes, wanted[0], config, given)
         if "targets" not in given and wanted[0].targets > least.targets:  # room for several, not a longer one
@@ -193,7 +195,9 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     masks = math.ceil(
         lengths.inputs * max(part.objective.masked_share if part.objective else 0 for part in parts)
     )
-    return Diet(feeds, Mixture(streams, [part.rate for part in parts], lengths, masks))
+    return Diet(
+        feeds, Mixture(streams, [part.rate for part in parts], lengths, masks), lengths.inputs / needed
+    )
 
 
 def describe(diet: Diet, origin: Origin) -> None:

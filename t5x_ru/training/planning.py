@@ -65,11 +65,14 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
         macros["MESH"] = adapt_mesh(macros["MESH"], jax.device_count())
     mesh, devices = make_mesh(macros["MESH"]), f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     compute = Compute.for_mesh(mesh, macros.get("DTYPE"), macros["ATTENTION"])
-    _settle_batch(macros, request.given, mesh)
+    batch_is_free = "BATCH_SIZE" not in macros
+    multiple = _settle_batch(macros, request.given, mesh)
     origin, food, fields = _settle_diet(request, run, macros, stored, earlier)
     config, vocabulary = origin.config, origin.vocabulary
     stream, lengths = food.rows, food.rows.lengths
 
+    if batch_is_free:  # a step keeps about as many examples as it would have had in narrower rows
+        macros["BATCH_SIZE"] = multiple * max(round(macros["BATCH_SIZE"] / food.widening / multiple), 1)
     _settle_schedule(macros, config, stream.rows_per_epoch)
     work = Workload(config, lengths, macros["BATCH_SIZE"], macros["OPTIMIZER"], compute.dtype)
     placement = sizing.place(work, mesh, macros, request.given, bool(stored and stored.devices != devices))
@@ -210,7 +213,8 @@ def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, comput
     )
 
 
-def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> None:
+def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> int:
+    """Returns what the rows must be a multiple of."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     microbatches = given.get("NUM_MICROBATCHES", 1)
     shards = shard_count(mesh, "batch")
@@ -219,6 +223,7 @@ def _settle_batch(macros: Macros, given: Macros, mesh: jax.sharding.Mesh) -> Non
     if rows % (macros.get("NUM_MICROBATCHES", 1) * shards):
         del macros["NUM_MICROBATCHES"]  # stored for other devices
     macros.setdefault("EVAL_EXAMPLES", 200 if on_cpu else 1000)
+    return shards * macros.get("NUM_MICROBATCHES", 1)
 
 
 def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -> None:
