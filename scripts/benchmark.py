@@ -112,7 +112,11 @@ def main(arguments: list[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory() as scratch:
         # Compiled programs from earlier runs would hide the time that compiling takes.
-        os.environ |= {"T5X_RU_CACHE": scratch, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        os.environ |= {
+            "T5X_RU_CACHE": scratch,
+            "TORCHINDUCTOR_CACHE_DIR": scratch,
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
         kind, hardware = apart(find_device)
         dtype = options.dtype or ("float32" if kind == "cpu" else "bfloat16")
         setting = Setting(kind, dtype, options.data, options.random, Path(scratch), options.cudnn)

@@ -1,15 +1,15 @@
 """On an NVIDIA GPU: checks cuDNN's attention against the plain form, then runs the benchmark.
 
-It needs no hub and no data, and stops after 8 minutes. Exits with 1 if the kernel is wrong.
+It needs no hub and no data, and stops after 8 minutes. Exits with 1 then, or if the kernel is wrong.
 """
 
+import contextlib
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
-import time
-from pathlib import Path
 
+import benchmark
 from contest.arena import apart
 
 _MOST_SECONDS = 470
@@ -79,8 +79,8 @@ def is_right(errors: dict[str, list[float]]) -> bool:
     return all(kernel <= max(3 * plain, 0.01) for kernel, plain in errors.values())
 
 
-def main() -> int:
-    deadline = time.monotonic() + _MOST_SECONDS
+def check_and_time() -> None:
+    os.setpgrp()
     try:
         errors = apart(kernel_errors, "cudnn", _CASES)
     except (RuntimeError, NotImplementedError, ValueError) as error:
@@ -91,22 +91,21 @@ def main() -> int:
         print(*(f"| {name} | {pair[0]:.4f} | {pair[1]:.4f} |" for name, pair in errors.items()), sep="\n")
         print(f"\ncuDNN's attention is {'right' if (right := is_right(errors)) else 'WRONG'} here.")
     print(flush=True)
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name("benchmark.py")),
-        "--random",
-        "--without",
-        "transformers",
-    ]
-    with subprocess.Popen(
-        [*command, "--only", "pretrain", "batch", *["--cudnn"] * right, *sys.argv[1:]], process_group=0
-    ) as benchmark:
-        try:
-            return benchmark.wait(deadline - time.monotonic()) or int(not right)
-        except (subprocess.TimeoutExpired, KeyboardInterrupt):
-            os.killpg(benchmark.pid, signal.SIGKILL)
-            print("The benchmark was stopped; run scripts/benchmark.py for the rest.")
-            return int(not right)
+    choices = ["--random", "--without", "transformers", "--only", "pretrain", "batch", *["--cudnn"] * right]
+    sys.exit(benchmark.main([*choices, *sys.argv[1:]]) or int(not right))
+
+
+def main() -> int:
+    process = multiprocessing.get_context("spawn").Process(target=check_and_time)
+    process.start()
+    with contextlib.suppress(KeyboardInterrupt):
+        process.join(_MOST_SECONDS)
+    if process.exitcode is not None:
+        return process.exitcode
+    assert process.pid
+    os.killpg(process.pid, signal.SIGKILL)
+    print("Stopped before the end; run scripts/benchmark.py for the rest.")
+    return 1
 
 
 if __name__ == "__main__":

@@ -101,6 +101,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             pool = ThreadPoolExecutor(_CPU_STREAMS)
             stack.callback(pool.shutdown, cancel_futures=True)
+            stack.callback(stages.abandoned.set)
             each = pool.map if stages.thrifty and stages.on_one_cpu and not batch_size else map
             for group, found in zip(groups, each(search, groups), strict=True):
                 for index, candidates in zip(group.indices, found, strict=False):

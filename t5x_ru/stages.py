@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import threading
+from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
@@ -31,6 +33,7 @@ class Stages:
     mesh: jax.sharding.Mesh
     options: DecodingOptions
     thrifty: bool
+    abandoned: threading.Event = dataclasses.field(default_factory=threading.Event)  # as by Ctrl-C
 
     @property
     def on_one_cpu(self) -> bool:
@@ -50,6 +53,7 @@ class Stages:
             rows = spread_rows((segments[:, 0] > 0, seeds), self.mesh)
             standing = _begin(stepper, self._read(inputs, segments), *rows, options, room)
         while True:
+            self._require_wanted()
             self._tidy()
             with jax.set_mesh(self.mesh):
                 standing, *report = _proceed(stepper, standing, options, room, self._fewer(len(places), step))
@@ -80,10 +84,15 @@ class Stages:
         grain = _ENCODER_GRAIN if self.thrifty else inputs.shape[1]
         memory = None
         for row, length in enumerate(filter(None, sizes + -sizes % grain)):
+            self._require_wanted()
             part = _read(self.stepper, inputs[row, None, :length], segments[row, None, :length])
             # The first is the longest. Waiting keeps the parts from piling up.
             memory = jax.block_until_ready(_put(memory, part, row) if row else _widen(part, len(inputs)))
         return memory
+
+    def _require_wanted(self) -> None:
+        if self.abandoned.is_set():
+            raise CancelledError
 
     def _tidy(self) -> None:
         if self.thrifty and self.on_one_cpu:

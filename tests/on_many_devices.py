@@ -15,11 +15,13 @@ from t5x_ru.data.loader import batch_shapes
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.search import begin, proceed
 from t5x_ru.inference import Runner
+from t5x_ru.models import kernels
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.decoding_form import to_decoding_form
 from t5x_ru.models.parameters import assemble, initialize, parameter_shapes
 from t5x_ru.models.stepper import TransformerStepper
 from t5x_ru.sharding import make_mesh, sharding_of
+from t5x_ru.training import loss
 from t5x_ru.training.configuration import read_request
 from t5x_ru.training.footprint import Grid, Placement, Workload
 from t5x_ru.training.optimizers import Optimizer
@@ -38,6 +40,8 @@ def train(family, *shapes):
     optimizer, found = "adafactor" if family == "t5" else "adamw", []
     for shape in [None, *map(json.loads, shapes)]:
         mesh = make_mesh(shape) if shape else make_mesh(devices=jax.devices()[:1])
+        if shape and family in ("mt5", "pegasus"):  # as long rows and a large vocabulary go
+            kernels.MOST_PAIRS, kernels.QUERY_BLOCK, loss.MOST_LOGITS = 0, 16, 8 * config.padded_vocab_size
         trainer = Trainer(config, mesh, Compute(), Optimizer(optimizer, config), max_gradient_norm=1.0)
         state, losses = trainer.start(initialize(config, 0, trainer.shapes.parameters)), []
         for step in range(1, 21):

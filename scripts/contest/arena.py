@@ -32,12 +32,20 @@ def compete(entries: Mapping[str, Entry], rounds: int, interleave: bool) -> dict
             workers = {name: stack.enter_context(_process()) for name in names}
             for name, worker in workers.items():
                 print(f"  {name}", file=sys.stderr, flush=True)
-                worker.submit(_prepare, entries[name]).result()
-                records[name] = Record(*worker.submit(_run).result())
-            for name in names * rounds:
+                try:
+                    worker.submit(_prepare, entries[name]).result()
+                    records[name] = Record(*worker.submit(_run).result())
+                except (
+                    Exception
+                ) as error:  # a peer that cannot run here must not cost the others their figures
+                    if name == next(iter(entries)):
+                        raise
+                    print(f"  {name} cannot run, and is left out: {error!r:.300}", file=sys.stderr)
+            running = [name for name in names if name in records]
+            for name in running * rounds:
                 records[name].seconds.append(workers[name].submit(_run).result()[1])
-            for name, worker in workers.items():
-                records[name].memory = worker.submit(_peak_memory).result()
+            for name in running:
+                records[name].memory = workers[name].submit(_peak_memory).result()
     return records
 
 

@@ -62,10 +62,10 @@ def decoding(setting: Setting, name: str, count: int, singly: bool = False) -> E
             "peers.transformers_decoding", job, setting.device, 4 if on_cpu else 64
         )
     if setting.has("ctranslate2"):
+        # On a CPU, two batches at once, as we run them.
+        size, streams = (min(16, count // 2), 2) if on_cpu and not singly else (64, 1)
         for label, dtype in ("CTranslate2", setting.dtype), ("CTranslate2 int8", "int8"):
-            entries[label] = Call(
-                "peers.ctranslate2_decoding", job, setting.device, 32 if on_cpu else 64, dtype
-            )
+            entries[label] = Call("peers.ctranslate2_decoding", job, setting.device, size, streams, dtype)
     title = f"{name.partition('/')[2]}, {count} documents" + " one at a time" * singly
     return Event(title, entries, count, "documents")
 

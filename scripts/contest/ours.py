@@ -1,4 +1,4 @@
-"""The work in t5x_ru, with the choices that its commands make by default."""
+"""The work in t5x_ru, with the precision, microbatches and batches of decoding that it picks itself."""
 
 import dataclasses
 import subprocess

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from t5x_ru.allocator import keep_freed_memory
+
 from contest.work import (
     INPUT_TOKENS,
     LEARNING_RATE,
@@ -54,7 +56,7 @@ def transformers_decoding(work: Decoding, device: str, batch_size: int) -> Round
     return run
 
 
-def ctranslate2_decoding(work: Decoding, device: str, batch_size: int, dtype: str | None = None) -> Round:
+def ctranslate2_decoding(work: Decoding, device: str, batch_size: int, streams: int, dtype: str) -> Round:
     import ctranslate2
     import tokenizers
 
@@ -70,7 +72,11 @@ def ctranslate2_decoding(work: Decoding, device: str, batch_size: int, dtype: st
             [*converter, "--model", work.folder, "--output_dir", converted], check=True, capture_output=True
         )
         translator = ctranslate2.Translator(
-            converted, device, compute_type=dtype or work.dtype, intra_threads=len(os.sched_getaffinity(0))
+            converted,
+            device,
+            compute_type=dtype,
+            inter_threads=streams,
+            intra_threads=max(len(os.sched_getaffinity(0)) // streams, 1),
         )
     tokenizer: Any = tokenizers.Tokenizer.from_file(str(work.folder / "tokenizer.json"))
     pieces = [[tokenizer.id_to_token(token) for token in tokens] for tokens in work.inputs]
@@ -99,6 +105,7 @@ def transformers_training(work: Training, device: str, steps: int, parts: int, c
     """Examples are sorted by length, and each of a step's `parts` is padded only to its own longest."""
     import torch
 
+    keep_freed_memory()
     model = _model(work.folder, device, dropout_rate=work.dropout, use_cache=False).train()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
     examples = sorted(work.examples, key=lambda example: -len(example[0]))

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,13 @@ def layout_of(options: argparse.Namespace) -> "Layout":
     from t5x_ru.text.rows import Layout
 
     return Layout(**given(options, "source_field", "target_field", "encoding"))
+
+
+def note_new_encoding(options: argparse.Namespace) -> None:
+    if options.encoding and options.encoding.lower().replace("-", "") != "utf8":
+        logging.getLogger(__name__).warning(
+            "The new files are UTF-8, so leave --encoding out when you use them."
+        )
 
 
 def source_of(options: argparse.Namespace) -> "Source":

@@ -115,6 +115,7 @@ def split(options: argparse.Namespace) -> None:
         options.data, arguments.layout_of(options), options.out.expanduser(), options.held_out
     )
     _report(counts, "rows", options.out)
+    arguments.note_new_encoding(options)
 
 
 def synthetic(options: argparse.Namespace) -> None:

@@ -5,7 +5,15 @@ import json
 import logging
 from typing import Any
 
-from t5x_ru.cli.arguments import Commands, add_command, add_source, local_path, source_of, whole
+from t5x_ru.cli.arguments import (
+    Commands,
+    add_command,
+    add_source,
+    local_path,
+    note_new_encoding,
+    source_of,
+    whole,
+)
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -48,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
     if out:
         counts = ", ".join(f"{count} {split}" for split, count in twins.write_cleaned(out).items())
         log.info("Wrote %s rows to %s, leaving out %d of training.", counts, out, len(twins.dropped))
+        note_new_encoding(options)
     elif twins.dropped:
         log.info("--out DIR writes a copy of the data without %d of its training rows.", len(twins.dropped))
 

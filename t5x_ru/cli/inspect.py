@@ -57,7 +57,7 @@ def _print_part(part: dict[str, Any], lengths: dict[str, int]) -> None:
         f"{part['documents']:,} training documents and {part['validation_documents']:,} for validation",
         end="; ",
     )
-    print(f"{part['skipped_blank']:,} blank rows are skipped.")
+    print(f"{part['skipped_blank']:,} blank training rows are skipped.")
     for number, example in enumerate(part["examples"], 1):
         print(f"\nExample {number}")
         for name, count in example["tokens"].items():

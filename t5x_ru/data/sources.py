@@ -142,11 +142,9 @@ class Source:
             for split, paths in splits.items()
             for number, group in enumerate(_gather_small(paths))
         ]
-        # The same bytes can be a text, or a table of one column.
+        # The same bytes can be a text or a table, by their name.
         digests = [
-            _digest(path) + "csv" * (format_of(path, self.layout) == "csv")
-            for paths in splits.values()
-            for path in paths
+            _digest(path) + format_of(path, self.layout) for paths in splits.values() for path in paths
         ]
         return Recipe(
             files, [_READING_VERSION, digests, dataclasses.astuple(self.layout)], vocabulary, contents

@@ -1,5 +1,6 @@
 """Summaries that need no model. A model is worth its compute only if it beats them."""
 
+import bisect
 import collections
 import itertools
 import random
@@ -25,25 +26,43 @@ def random_sentences(text: str, count: int, seed: int) -> str:
 
 def oracle_indices(sentences: list[str], reference: str) -> list[int]:
     """Adds the sentence that most raises ROUGE-1 plus ROUGE-2, for as long as one does."""
-    wanted = [collections.Counter(ngrams(words_of(reference), n)) for n in (1, 2)]
-    words = [words_of(sentence) for sentence in sentences]
-
-    def score(indices: list[int]) -> float:
-        joined, total = [word for index in sorted(indices) for word in words[index]], 0.0
-        for n, theirs in enumerate(wanted, 1):
-            ours = collections.Counter(ngrams(joined, n))
-            total += 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
-        return total
-
+    wanted = collections.Counter(_grams(words_of(reference)))
+    sizes = [sum(count for gram, count in wanted.items() if len(gram) == n) for n in (1, 2)]
+    words, held = [words_of(sentence) for sentence in sentences], collections.Counter[tuple[str, ...]]()
     chosen: list[int] = []
-    left = [index for index, own in enumerate(words) if any((word,) in wanted[0] for word in own)]
+    shared, length, best = [0, 0], 0, 0.0
+
+    def with_added(index: int) -> tuple[float, list[int], collections.Counter]:
+        """The score, the matches of each size, and the change in n-grams, those across the joins included."""
+        at = bisect.bisect(chosen, index)
+        before, after = (
+            words[chosen[at - 1]][-1:] if at else [],
+            words[chosen[at]][:1] if at < len(chosen) else [],
+        )
+        change, matches = collections.Counter(_grams(before + words[index] + after)), list(shared)
+        change.subtract(_grams(before + after))
+        for gram in change.keys() & wanted.keys():
+            matches[len(gram) - 1] += min(held[gram] + change[gram], wanted[gram]) - min(
+                held[gram], wanted[gram]
+            )
+        total = length + len(words[index])
+        return sum(2 * matches[n] / max(total - n + sizes[n], 1) for n in (0, 1)), matches, change
+
+    left = [index for index, own in enumerate(words) if any((word,) in wanted for word in own)]
     while left:
-        best = max(left, key=lambda index: score([*chosen, index]))
-        if score([*chosen, best]) <= score(chosen):
+        index = max(left, key=lambda index: with_added(index)[0])
+        score, shared, change = with_added(index)
+        if score <= best:
             break
-        chosen.append(best)
-        left.remove(best)
-    return sorted(chosen)
+        best, length = score, length + len(words[index])
+        held.update(change)
+        bisect.insort(chosen, index)
+        left.remove(index)
+    return chosen
+
+
+def _grams(words: list[str]) -> list[tuple[str, ...]]:
+    return ngrams(words, 1) + ngrams(words, 2)
 
 
 def oracle(text: str, reference: str) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from t5x_ru.errors import UserError
-from t5x_ru.text.reading import is_table, read_rows
+from t5x_ru.text.files import suffix_of
+from t5x_ru.text.reading import FORMATS, is_table, read_rows
 from t5x_ru.text.rows import Layout, listed
 
 PREDICTION_FIELD = "prediction"
@@ -13,7 +14,12 @@ _REMEDY = "Summarize the same file and split that you evaluate on."
 
 def read_predictions(path: Path, pairs: Sequence[tuple[str, str]], layout: Layout) -> list[str]:
     """One prediction for each (document, summary), from what `summarize` printed or a table like it."""
-    own = Layout(PREDICTION_FIELD, layout.source_field)
+    # `summarize` prints UTF-8, whatever it has read.
+    own = Layout(
+        PREDICTION_FIELD,
+        layout.source_field,
+        layout.encoding if FORMATS.get(suffix_of(path)) == "csv" else None,
+    )
     if not is_table(path, own):
         raise UserError(f"{path} is plain text; give a table with the field {PREDICTION_FIELD!r}.")
     rows = list(read_rows([path], own, keep_blank=True))

@@ -100,7 +100,7 @@ def _forms(word: str, generous: bool = False) -> frozenset[str]:
         forms = {digits.replace(",", ".")}
         if re.fullmatch(r"\d{1,3}(,\d{3})+", digits):
             forms.add(digits.replace(",", ""))
-        if generous and not re.fullmatch(r"\d+[.,]\d+", word):  # a date's parts, or numbers side by side
+        if generous and re.fullmatch(r"\d+(:\d+)+|\d+(\.\d+){2,}", word):  # the parts of a time or a date
             forms |= set(re.findall(r"\d+", word))
         return frozenset(form.lstrip("0") or "0" for form in forms)
     spelt = (digits for digits, pattern in _SPELT.items() if re.fullmatch(pattern, word))

@@ -129,6 +129,13 @@ class Compute:
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         dtype = dtype or ("float32" if on_cpu else "bfloat16")
         require_choice("dtype", dtype, ["float32", "bfloat16"])
-        if attention == "cudnn" and (mesh.devices.flat[0].platform, dtype) != ("gpu", "bfloat16"):
-            raise UserError("cuDNN's attention is for bfloat16 on an NVIDIA GPU; set --gin.ATTENTION=xla.")
+        # JAX does not split the kernel's bias with its heads.
+        if attention == "cudnn" and (mesh.devices.flat[0].platform, dtype, mesh.shape["tensor"]) != (
+            "gpu",
+            "bfloat16",
+            1,
+        ):
+            raise UserError(
+                "cuDNN's attention needs NVIDIA GPUs, bfloat16 and no tensor axis; set --gin.ATTENTION=xla."
+            )
         return cls(dtype, on_cpu, attention=attention)

@@ -89,6 +89,11 @@ class View:
         return jax.lax.collapse(jnp.moveaxis(blocks, 0, 2), 2, 4)[:, :, :length]
 
 
+def kernel_for(asked: str, head_dim: int) -> str:
+    """With the codes of `attend_fused`, wider heads are more than cuDNN takes."""
+    return asked if head_dim % 8 == 0 and head_dim + _CODE_BITS < 128 else "xla"
+
+
 def weights_of(
     logits: Float[Array, "batch heads query key"], visible: Visible, bias: Bias | None
 ) -> Float[Array, "batch heads query key"]:

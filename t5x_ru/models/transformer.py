@@ -13,7 +13,7 @@ from t5x_ru.data.batch import Batch
 from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import REMAT_CHOICES, Compute, ModelConfig
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
-from t5x_ru.models.kernels import View
+from t5x_ru.models.kernels import View, kernel_for
 from t5x_ru.models.layers import FeedForward, Frozen, Head, Norm, TokenTable
 from t5x_ru.models.positions import ABSOLUTE_POSITIONS, RelativeBias, positions_in
 from t5x_ru.sharding import constrain
@@ -59,7 +59,7 @@ class Stack(nnx.Module):
 
     def __init__(self, config: ModelConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
         style = config.style
-        self.is_decoder, self.final_dropout = is_decoder, style.final_dropout
+        self.is_decoder, self.final_dropout, self.head_dim = is_decoder, style.final_dropout, config.head_dim
         self.depth = config.decoder_layers if is_decoder else config.encoder_layers
         self.position_bias = RelativeBias(config, is_decoder, rngs) if style.positions == "relative" else None
         absolute = ABSOLUTE_POSITIONS.get(style.positions)
@@ -77,7 +77,8 @@ class Stack(nnx.Module):
         dropout: Dropout,
         memory: tuple[Hidden, Segments] | None = None,
     ) -> Hidden:
-        own = View(segments, segments, self.is_decoder, compute.attention).biased(self.position_bias)
+        kernel = kernel_for(compute.attention, self.head_dim)
+        own = View(segments, segments, self.is_decoder, kernel).biased(self.position_bias)
 
         def apply(x: Hidden, numbered: tuple[Array, Layer]) -> tuple[Hidden, None]:
             index, layer = numbered
@@ -88,9 +89,7 @@ class Stack(nnx.Module):
 
             def read_memory(attention: Attention, x: Hidden) -> Hidden:
                 assert memory is not None
-                return attention(
-                    x, memory[0], View(segments, memory[1], False, compute.attention), masks.fork(1)
-                )
+                return attention(x, memory[0], View(segments, memory[1], False, kernel), masks.fork(1))
 
             return layer(x, read_self, read_memory, masks.fork(2)), None
 

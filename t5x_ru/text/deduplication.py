@@ -11,7 +11,7 @@ from t5x_ru.storage import staged_folder
 from t5x_ru.text.holdout import write_rows
 from t5x_ru.text.rows import Layout, Row
 from t5x_ru.text.splits import TRAIN
-from t5x_ru.text.twins import Pair, find_twins
+from t5x_ru.text.twins import MOST_COMPARED, Pair, find_twins
 
 Splits = Mapping[str, Callable[[], Iterator[Row]]]  # each gives its rows anew
 _EXCERPT = 160
@@ -88,27 +88,36 @@ def deduplicate(
     sides: list[Side] = []
     unlabelled: set[int] = set()
 
-    def texts() -> Iterator[str]:
+    def rows() -> Iterator[tuple[str, int, Row]]:
         # Held-out documents go first, so that a training one is compared with them however large its family.
         for name in sorted(splits, key=lambda name: name == TRAIN):
-            for index, row in enumerate(splits[name]()):
-                text = row.text(layout.source_field)
-                if not (row.has(layout.target_field) and row.text(layout.target_field)):
-                    unlabelled.add(len(sides))
-                sides.append(Side(name, index, row.place, " ".join(text[:_EXCERPT].split())))
-                progress(1)
-                yield text
+            yield from ((name, index, row) for index, row in enumerate(splits[name]()))
+
+    def texts() -> Iterator[str]:
+        for name, index, row in rows():
+            text = row.text(layout.source_field)
+            if not (row.has(layout.target_field) and row.text(layout.target_field)):
+                unlabelled.add(len(sides))
+            sides.append(Side(name, index, row.place, " ".join(text[:_EXCERPT].split())))
+            progress(1)
+            yield text
 
     pairs = find_twins(texts(), threshold)
     if not sides:
         raise UserError("The data has no rows; check the file.")
-    neighbours = collections.defaultdict(list)
-    for first, second, _ in pairs:
-        neighbours[first].append(second)
-        neighbours[second].append(first)
-    # Of twins within training the first stays, unless it lacks the summary that a later one has.
-    kept = {index for index in neighbours if sides[index].split != TRAIN}
-    for index in sorted(neighbours.keys() - kept, key=lambda index: (index in unlabelled, index)):
-        if kept.isdisjoint(neighbours[index]):
-            kept.add(index)
-    return Twins(splits, threshold, sides, pairs, {sides[index].row for index in neighbours.keys() - kept})
+    while True:
+        neighbours = collections.defaultdict(list)
+        for first, second, _ in pairs:
+            neighbours[first].append(second)
+            neighbours[second].append(first)
+        # Of twins within training the first stays, unless it lacks the summary that a later one has.
+        kept = {index for index in neighbours if sides[index].split != TRAIN}
+        for index in sorted(neighbours.keys() - kept, key=lambda index: (index in unlabelled, index)):
+            if kept.isdisjoint(neighbours[index]):
+                kept.add(index)
+        # Not all the pairs of a large family are compared, so those who stay are compared again.
+        crowded = any(len(found) >= MOST_COMPARED for found in neighbours.values())
+        again = (row.text(layout.source_field) * (n in kept) for n, (*_, row) in enumerate(rows()))
+        if not (crowded and (more := set(find_twins(again, threshold)) - set(pairs))):
+            return Twins(splits, threshold, sides, pairs, {sides[n].row for n in neighbours.keys() - kept})
+        pairs = sorted([*pairs, *more], key=lambda pair: (-pair.similarity, pair))

@@ -1,6 +1,7 @@
 """Streams the rows of CSV and TSV files as spreadsheets save them. The header tells the separator."""
 
 import collections
+import contextlib
 import csv
 import itertools
 from collections.abc import Iterator
@@ -15,31 +16,74 @@ _SEPARATORS = "\t;,|"
 _NO_SEPARATOR = "\x1f"  # of a single column, in which a spreadsheet quotes only its own separator
 _HEADER_LINES = 50
 _HEADER_CHARACTERS = 1 << 16
+_LONGEST_NAME = 40
 
 
 class Header(NamedTuple):
     line: int  # its last
     separator: str
     cells: list[str]
-    certain: bool  # it has both our fields, or is split by tabs, so prose would not look like it
+    complete: bool  # it names both our fields
+
+
+class _Record(NamedTuple):
+    line: int  # its last
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def is_brief(self) -> bool:
+        return max(map(len, self.filled)) <= _LONGEST_NAME
 
 
 def find_header(file: TextFile, layout: Layout) -> Header | None:
-    """The first row that names the source field. Above it may stand titles, which are narrower."""
+    """The first row that names the source field, and is no row of data: above it stand only titles."""
     source, target = plain_name(layout.source_field), plain_name(layout.target_field)
     found, head = [], _head(file)
     for separator in _SEPARATORS:
-        widest = 0
-        for line, cells in _loose_records(head, separator):
-            names = [plain_name(cell) for cell in cells if cell.strip()]
-            if source in names and (target in names or widest < max(len(names), 2)):
-                certain = len(names) > 1 and (target in names or separator == "\t")
-                found.append(Header(line, separator if len(cells) > 1 else _NO_SEPARATOR, cells, certain))
-                if len(names) > 1:
+        records, own = _loose_records(head, separator), None
+        for index, (line, cells) in enumerate(records):
+            names = [plain_name(cell) for cell in cells]
+            if source not in names:
+                continue
+            above, width = records[:index], len(records[index].filled)
+            below = [
+                cell
+                for one in records[index + 1 : index + 4]
+                for cell in one.cells[names.index(source) :][:1]
+            ]
+            titled = all(len(one.filled) < max(width, 2) for one in above) or (
+                all(one.is_brief for one in above) and max(map(len, below), default=0) > _LONGEST_NAME
+            )
+            # A row of one name is a title if a header follows, which its empty cells leave room for.
+            if target in names or (titled and (own is None or len(own.cells) >= width > 1)):
+                own = Header(line, separator if len(cells) > 1 else _NO_SEPARATOR, cells, target in names)
+                if width > 1:
                     break
-            widest = max(widest, len(names))
-    # A title that is just the field's name yields to a fuller header below it.
-    return min(found, key=lambda one: (not one.certain, one.line, -len(one.cells)), default=None)
+        found += [own] if own else []
+    return min(
+        found, key=lambda one: (not one.complete, len(one.cells) < 2, one.line, -len(one.cells)), default=None
+    )
+
+
+def looks_delimited(file: TextFile, layout: Layout) -> bool:
+    """For a file whose name does not say so. Prose may have a line that looks like a header."""
+    head, header = _head(file), find_header(file, layout)
+    separator = header.separator if header else "\t"
+    if header and header.complete and separator == "\t":
+        return True
+    records = _loose_records(head, separator)
+    widths = [len(cells) for line, cells in records if not header or line >= header.line]
+    widths = widths[:-1] if len(head) == _HEADER_LINES else widths  # the last may be cut off
+    if len(widths) < 2 or len(set(widths)) > 1 or widths[0] < 2:
+        return False
+    is_from_excel = separator == "\t" and file.encoding.lower().startswith("utf-16")
+    return is_from_excel or bool(
+        header and (header.complete or (separator == "\t" and header.line == records[0].line))
+    )
 
 
 def delimited_rows(file: TextFile, layout: Layout) -> Iterator[Row]:
@@ -48,15 +92,22 @@ def delimited_rows(file: TextFile, layout: Layout) -> Iterator[Row]:
             raise _no_header(file, layout)
         return
     names = _names(header, file.place(header.line), layout)
+    titles, longest = [*map(plain_name, header.cells)], max(map(len, header.cells)) + _LONGEST_NAME
     needed = max(index for index, cell in enumerate(header.cells) if cell.strip()) + 1
     for line, cells in _records(file, header, _is_quoted(file, header)):
         place, filled = file.place(line), [index for index, cell in enumerate(cells) if cell.strip()]
-        if cells == header.cells:  # of a file joined on
-            continue
+        if max(map(len, cells), default=0) <= longest and sorted(own := [*map(plain_name, cells)]) == sorted(
+            titles
+        ):
+            if own == titles:  # the header of a file joined on
+                continue
+            raise UserError(
+                f"{place}: a second header, with the columns in another order; keep the tables apart."
+            )
         if filled and (len(cells) < needed or filled[-1] >= len(names)):
             raise UserError(
                 f"{place}: {len(cells)} cell{'s' * (len(cells) > 1)} under a header of {len(names)}. "
-                f'A cell that holds {header.separator!r} or a line break must be in "quotes"; mend the row.'
+                f"Quote any cell that holds {header.separator!r} or a line break, or remove the row."
             )
         named = zip(names, header.cells, itertools.chain(cells, itertools.repeat("")), strict=False)
         yield Row({name: cell for name, title, cell in named if title.strip() or cell.strip()}, place)
@@ -70,10 +121,11 @@ def _head(file: TextFile) -> list[str]:
     return list(lines.values())
 
 
-def _loose_records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _loose_records(lines: list[str], separator: str) -> list[_Record]:
+    """Those that are not blank."""
     csv.field_size_limit(max(files.MAX_DOCUMENT_CHARACTERS, _HEADER_LINES * _HEADER_CHARACTERS))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return ((reader.line_num, cells) for cells in reader)
+    return [record for cells in reader if (record := _Record(reader.line_num, cells)).filled]
 
 
 def _records(file: TextFile, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
@@ -110,14 +162,27 @@ def _is_quoted(file: TextFile, header: Header) -> bool:
     if header.separator != "\t":
         return True
 
-    def fits(quoted: bool) -> bool:
-        try:
-            records = _records(file, header, quoted)
-            return all(len(cells) == len(header.cells) for _, cells in records if "".join(cells).strip())
-        except _QuoteError:
-            return False
+    def starts(quoted: bool) -> list[int] | None:
+        """The first line of each row, if all are as wide as the header."""
+        found = []
+        with contextlib.suppress(_QuoteError):
+            for line, cells in _records(file, header, quoted):
+                if "".join(cells).strip():
+                    if len(cells) != len(header.cells):
+                        return None
+                    found.append(line)
+            return found
+        return None
 
-    return fits(quoted=True) or not fits(quoted=False)
+    quoted, bare = starts(quoted=True), starts(quoted=False)
+    inside = set(bare) - set(quoted) if quoted and bare else None
+    if quoted and inside and not any('""' in line for _, line in file.lines(spelling=2)):
+        line = max(start for start in quoted if start < min(inside))
+        raise UserError(
+            f"{file.place(line)}: a quote here may open a cell of several lines, or be part of the text; "
+            "save the table as CSV or JSON Lines."
+        )
+    return quoted is not None or bare is None
 
 
 def _names(header: Header, place: str, layout: Layout) -> list[str]:
@@ -135,17 +200,17 @@ def _names(header: Header, place: str, layout: Layout) -> list[str]:
 
 
 def _no_header(file: TextFile, layout: Layout) -> UserError:
-    """Lists the row that most looks like a header: short cells, and many."""
-    head = _head(file)
-    rows = [
-        (line, names)
-        for separator in _SEPARATORS
-        for line, cells in _loose_records(head[:10], separator)
-        if (names := [cell.strip() for cell in cells if cell.strip()])
-    ] or [(1, [])]
-    line, names = min(
-        rows, key=lambda row: (len(row[1]) < 2 or max(map(len, row[1])) > 40, row[0], -len(row[1]))
-    )
+    """Lists the row that most looks like a header: many short cells, with long ones below."""
+    head, guesses = _head(file), []
+    for separator in _SEPARATORS:
+        records = _loose_records(head, separator)[:10]
+        for one, following in itertools.zip_longest(records, records[1:]):
+            unlikely = not one.is_brief or any(other in cell for cell in one.cells for other in "\t;")
+            above_text = following is not None and not following.is_brief
+            guesses.append(
+                ((unlikely, -len(one.filled) * (not unlikely), not above_text, one.line), one.filled)
+            )
+    (*_, line), names = min(guesses, key=lambda guess: guess[0], default=((1,), []))
     return UserError(
         f"{file.place(line)}: no field {layout.source_field!r}; the header has {listed(names)}. "
         f"Add a header if there is none, or {FIELD_REMEDY}."

@@ -1,9 +1,11 @@
 """From a user's file to clean text: gzip, encodings, line ends and the limit on size."""
 
 import contextlib
+import functools
 import gzip
 import io
 import itertools
+import logging
 import re
 import unicodedata
 import zlib
@@ -14,6 +16,8 @@ from typing import IO, cast
 import charset_normalizer
 
 from t5x_ru.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000  # "War and Peace" has about 3 million
 _ENCODINGS = ["utf_8", "utf_16", "cp1251", "koi8_r"]
@@ -67,10 +71,12 @@ class TextFile:
     """Decoded text that knows its place, for messages. Every kind of line end reads as "\\n"."""
 
     def __init__(self, stream: IO[bytes], name: str, encoding: str | None) -> None:
-        self.name, self._encoding = name, encoding or _detect_encoding(stream)
+        self.name, self.encoding = name, encoding or _detect_encoding(stream)
+        if self.encoding == "koi8-r" and not encoding:
+            _note_rare(name)
         try:
             # Undecodable bytes become surrogates, so that the message can name their line.
-            self._text = io.TextIOWrapper(stream, self._encoding, errors="surrogateescape")
+            self._text = io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
         except LookupError:
             raise UserError(f"Unknown encoding {encoding!r}; try utf-8, utf-16 or cp1251.") from None
 
@@ -85,13 +91,13 @@ class TextFile:
             while piece := self._text.readline(most):
                 number += fresh
                 if "\0" in piece or _SURROGATE.search(piece):
-                    problem = f"{self.place(number)}: not valid {self._encoding} text"
+                    problem = f"{self.place(number)}: not valid {self.encoding} text"
                     raise UserError(f"{problem}; mend the line, or set --encoding.")
                 yield number, piece.removeprefix("\ufeff") if fresh else piece
                 fresh = piece.endswith("\n")
         except UnicodeError:
             raise UserError(
-                f"{self.name} is not valid {self._encoding} text; set --encoding, or save it as UTF-8."
+                f"{self.name} is not valid {self.encoding} text; set --encoding, or save it as UTF-8."
             ) from None
 
     def lines(self, spelling: int = 1) -> Iterator[tuple[int, str]]:
@@ -125,6 +131,13 @@ def open_text(source: Path | IO[bytes], encoding: str | None) -> Iterator[TextFi
         return
     with open_bytes(source) as stream:
         yield TextFile(stream, str(source), encoding)
+
+
+@functools.lru_cache(4)
+def _note_rare(name: str) -> None:
+    log.warning(
+        "%s is read as KOI8-R, which other old encodings resemble; if it is not, set --encoding.", name
+    )
 
 
 def _detect_encoding(stream: IO[bytes]) -> str:

@@ -14,7 +14,7 @@ _SPELLING = 7  # an escape like \u0430 takes six characters, and the row has oth
 _PIECE = 1 << 16
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)
-_LINES_REMEDY = "JSON Lines has one whole object on each line."
+_LINES_REMEDY = "Give one whole object on each line, or one array of objects."
 _ARRAY_REMEDY = "A JSON file must be one array of objects."
 
 

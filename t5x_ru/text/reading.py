@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from t5x_ru.errors import UserError
-from t5x_ru.text.delimited import delimited_rows, find_header
+from t5x_ru.text.delimited import delimited_rows, looks_delimited
 from t5x_ru.text.files import TextFile, clean_text, open_bytes, open_text, suffix_of
 from t5x_ru.text.json_rows import json_rows, looks_like_json
 from t5x_ru.text.rows import Layout, Row
@@ -33,14 +33,13 @@ def format_of(path: Path, layout: Layout) -> str:
     if suffix in FORMATS:
         return FORMATS[suffix]
     with open_text(path, layout.encoding) as file:
-        found = format_within(file, layout)
-    return "text" if found == "json" and suffix == ".txt" else found
+        return format_within(file, layout)
 
 
 def format_within(file: TextFile, layout: Layout) -> str:
     if looks_like_json(file.beginning()):
         return "json"
-    return "csv" if (header := find_header(file, layout)) and header.certain else "text"
+    return "csv" if looks_delimited(file, layout) else "text"
 
 
 def is_table(path: Path, layout: Layout) -> bool:

@@ -25,6 +25,9 @@ SPLIT_NAMES = {
 }
 
 
+_ABOUT_DATA = re.compile("readme|licen[cs]e", re.IGNORECASE)
+
+
 def find_files(data: str) -> list[Path]:
     """Those of a file, a glob or a folder."""
     path = Path(data).expanduser()
@@ -88,6 +91,8 @@ def choose_split(requested: str | None, available: Collection[str], data: str) -
     wanted = [requested, SPLIT_NAMES.get(requested.casefold())] if requested else [TEST, VALIDATION]
     for split in wanted:
         if split is not None and split in available:
+            if not requested and split != TEST:
+                log.warning("%s has no test split, so its validation split is scored.", data)
             return split
     missing = requested or "test or validation"
     raise UserError(f"{data} has no {missing} split, only {', '.join(available)}; add one, or set --split.")
@@ -125,8 +130,8 @@ def _files_in(folder: Path) -> list[Path]:
             f"{folder} holds both {tables[0].name} and {len(texts)} text files; choose with a quoted glob, "
             f"like '{folder}/*.txt'."
         )
-    passed = {*found, *texts} - {*(tables or texts)}
-    if others := [entry.name for entry in entries if entry.is_dir() or entry in passed]:
+    taken = set(tables or texts)
+    if others := [one.name for one in entries if one not in taken and not _ABOUT_DATA.match(one.name)]:
         _note(
             f"Left out of {folder}: {', '.join(others[:5])}{', …' * (len(others) > 5)}; "
             "a quoted glob chooses other files."

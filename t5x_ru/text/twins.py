@@ -19,7 +19,7 @@ from t5x_ru.text.words import words_of
 _RUN = 3
 _HASHES = 256
 _RECALL = 0.99  # of a pair that is just at the threshold
-_MOST_COMPARED = 16  # for a document, in a band; all the pairs of a thousand copies would say no more
+MOST_COMPARED = 16  # for a document, in a band; all the pairs of a thousand copies would say no more
 _AT_ONCE = 4096  # runs, to bound MinHash's memory on a book
 
 
@@ -66,7 +66,7 @@ def _candidates(
         order = np.argsort(band, kind="stable")
         rank = np.arange(len(order)) - np.searchsorted(band[order], band[order])  # among its equals
         found = [codes]
-        for earlier in range(min(rank.max(initial=0), _MOST_COMPARED)):
+        for earlier in range(min(rank.max(initial=0), MOST_COMPARED)):
             later = np.flatnonzero(rank > earlier)
             found.append(indices[order[later - rank[later] + earlier]] * size + indices[order[later]])
         codes = np.unique(np.concatenate(found))

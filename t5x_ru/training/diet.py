@@ -173,7 +173,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     needed = given.get("inputs") or max(lengths.inputs for lengths in wanted)
     if macros["PACK"] and len(parts) == 1 and not parts[0].objective and len(given) < 2:
         least, wanted[0] = wanted[0], sizing.packing_lengths(sizes, wanted[0], config, given)
-        if "targets" not in given and wanted[0].targets > least.targets:  # room for several, not a longer one
+        if "targets" not in given and wanted[0].targets > least.targets:  # the room is for several summaries
             macros["DECODING"] = {"max_length": least.targets + 1} | macros["DECODING"]
     macros["TASK_FEATURE_LENGTHS"] = Lengths(*np.max(wanted, axis=0).tolist())._asdict() | given
     lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])

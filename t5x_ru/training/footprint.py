@@ -174,7 +174,7 @@ class Workload:
 
         def scratch(queries: int, keys: int) -> float:
             """Logits, weights and their gradients, in float32."""
-            return 20 * heads * keys * (queries if queries * keys <= MOST_PAIRS else 2 * QUERY_BLOCK)
+            return 12 * heads * keys * (queries if queries * keys <= MOST_PAIRS else 2 * QUERY_BLOCK)
 
         feed_forward = np.array([block, stream]) + units * width * (1 + config.gated) * np.array([5, 1])
         encoder = attention(inputs, inputs) + inputs * feed_forward

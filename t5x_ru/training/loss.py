@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_ru.models.layers import Head
+from t5x_ru.sharding import by_rows, constrain, shard_count
 
 MOST_LOGITS = 1 << 26  # on a device at a time, unless one position of every row has more
 
@@ -22,33 +23,40 @@ def chunk_length(rows: float, length: int, vocab: float) -> int:
 def in_chunks(
     losses: Callable[[Array, Array, Array], Sums],
     head: Head,
-    devices: int,
+    mesh: jax.sharding.Mesh,
     states: Float[Array, "batch length embed"],
     targets: Int[Array, "batch length"],
     counted: Bool[Array, "batch length"],
 ) -> Sums:
     """`losses(head(states), targets, counted)`, a few positions at a time. Only the first has a gradient.
 
-    Each chunk's gradient is taken while its logits are there, so nothing is computed twice.
+    Each chunk's gradient is taken while its logits are there, so nothing is computed twice. Each shard
+    of the batch sums its own gradient of the head, so that devices talk once, and not for every chunk.
     """
     rows, length = targets.shape
-    size = chunk_length(rows / devices, length, len(head.tokens.table))
+    size = chunk_length(rows / mesh.size, length, len(head.tokens.table))
     if size == length:
         return losses(head(states), targets, counted)
 
+    shards = shard_count(mesh, "batch")
+
     def split(array: Array) -> Array:
         padded = jnp.pad(array, [(0, -length % size * (axis == 1)) for axis in range(array.ndim)])
-        return padded.reshape(rows, -1, size, *array.shape[2:]).swapaxes(0, 1)
+        return jnp.moveaxis(padded.reshape(shards, rows // shards, -1, size, *array.shape[2:]), 2, 0)
 
     def forward(head: Head, *chunks: Array) -> tuple[Sums, tuple[Head, Array]]:
-        def add(totals: tuple[Sums, Head], chunk: tuple[Array, ...]) -> tuple[tuple[Sums, Head], Array]:
-            sums, (of_head, of_states) = jax.value_and_grad(
-                lambda head, states: losses(head(states), *chunk[1:]), (0, 1), has_aux=True
-            )(head, chunk[0])
-            return jax.tree.map(jnp.add, totals, (sums, of_head)), of_states
+        head = jax.tree.map(lambda table: constrain(table, "vocab"), head)
+        measure = jax.value_and_grad(
+            lambda head, states, *rest: losses(head(states), *rest), (0, 1), has_aux=True
+        )
 
-        nothing = (jnp.float32(0), jnp.float32(0)), jax.tree.map(jnp.zeros_like, head)
-        (sums, of_head), of_states = jax.lax.scan(add, nothing, chunks)
+        def add(totals: tuple[Sums, Head], chunk: tuple[Array, ...]) -> tuple[tuple[Sums, Head], Array]:
+            sums, (of_head, of_states) = jax.vmap(measure, (None, 0, 0, 0))(head, *chunk)
+            return jax.tree.map(lambda total, part: by_rows(total + part), totals, (sums, of_head)), of_states
+
+        nothing = jax.tree.map(lambda like: jnp.zeros((shards, *jnp.shape(like))), ((0.0, 0.0), head))
+        totals, of_states = jax.lax.scan(add, nothing, chunks)
+        sums, of_head = jax.tree.map(lambda total: total.sum(0), totals)
         return sums, (of_head, of_states)
 
     def backward(gradients: tuple[Head, Array], weights: Sums) -> tuple:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -129,9 +129,10 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
 
 def plan_diet(request: Request, run: RunFolder | None) -> tuple[Origin, diet.Diet]:
     """Just the model and the data, which depend on no device."""
-    run = run or RunFolder(Path(os.devnull))
-    request, macros, stored, earlier = _settle_request(request, run)
-    return _settle_diet(request, run, macros, stored, earlier)[:2]
+    with tempfile.TemporaryDirectory() as empty:
+        run = run or RunFolder(Path(empty))
+        request, macros, stored, earlier = _settle_request(request, run)
+        return _settle_diet(request, run, macros, stored, earlier)[:2]
 
 
 def usual_command(request: Request, run: RunFolder | None) -> str:

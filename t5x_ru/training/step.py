@@ -96,7 +96,7 @@ class Trainer:
         def share(model: Transformer, index: Array | int) -> tuple[Array, Array]:
             part = jax.tree.map(lambda array: array[index], batch)
             states, guesses = model.states(part, self.compute, dropout.fork(index))
-            through_head = functools.partial(in_chunks, losses, model.output(), self.mesh.size)
+            through_head = functools.partial(in_chunks, losses, model.output(), self.mesh)
             objective, loss = through_head(states, part.targets, part.target_segments > 0)
             objective /= tokens
             if guesses is not None and batch.masked is not None:  # the masked LM's mean is added

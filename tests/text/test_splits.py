@@ -35,6 +35,11 @@ def test_formats_mix_in_a_folder_and_json_comes_first_within_a_split(tmp_path):
     assert found == {"train": [tmp_path / "train.jsonl"], "test": [tmp_path / "test.csv"]}
 
 
+def test_files_that_are_not_read_are_named(tmp_path, caplog):
+    find_splits(folder_of(tmp_path, "train.csv", "test.xlsx", "README.md"))
+    assert "test.xlsx" in caplog.text and "README" not in caplog.text
+
+
 def test_a_lone_file_is_taken_whole_whatever_its_name(tmp_path):
     folder_of(tmp_path, "test.jsonl")
     assert find_splits(str(tmp_path / "test.jsonl")) == {"train": [tmp_path / "test.jsonl"]}

@@ -59,7 +59,7 @@ SAVED = {
     "empty rows.csv": sheet([(), HEADER, ("", ""), PAIRS[0], (), (" ", ""), *PAIRS[1:], ("", "")]).encode(),
     "empty columns.csv": sheet([("", *row, "", "") for row in (HEADER, *PAIRS)]).encode(),
     "pandas index.csv": sheet([("", *HEADER), *((n, *pair) for n, pair in enumerate(PAIRS))], ",").encode(),
-    "joined.csv": (sheet([HEADER, PAIRS[0]]) + sheet([HEADER, *PAIRS[1:]])).encode(),
+    "joined.csv": (sheet([HEADER, PAIRS[0]]) + sheet([("Text", "Summary"), *PAIRS[1:]])).encode(),
     "typed.csv": sheet(separator=",", quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
     "array.json": json.dumps(OBJECTS).encode(),
     "indented.json": json.dumps(OBJECTS, indent=2, ensure_ascii=False).encode("utf-16"),
@@ -110,6 +110,12 @@ def test_random_cells_survive_any_separator_and_an_array_read_in_small_pieces(tm
         ("column.csv", 'Отчёт\nText\nРаз, два\n"Три; четыре\nпять"\n', ["Раз, два", "Три; четыре\nпять"]),
         ("long.csv", f"id;text\n1;{'слово ' * 200_000}\n", ["слово " * 200_000]),
         ("kinds.csv", "text,kind\nРаз,text\nДва,summary\n", ["Раз", "Два"]),
+        ("titled.csv", "Text;;\n№;Text;Дата\n0;Раз;2020\n", ["Раз"]),
+        ("dated.csv", f"Выгрузка;01.02.2024\n№;Text\n0;{PAIRS[1][0]}\n", [PAIRS[1][0]]),
+        ("list.csv", "text\nРаз\nText, images and video\n", ["Раз", "Text, images and video"]),
+        ("form.txt", "Поля формы.\nText\tподпись\nColor\tцвет", ["Поля формы.\nText\tподпись\nColor\tцвет"]),
+        ("fields.txt", "Поля:\ntext, summary\nРаз, два, три", ["Поля:\ntext, summary\nРаз, два, три"]),
+        ("rows.txt", '{"text": "Раз"}\n{"text": "Два"}', ["Раз", "Два"]),
         ("prose.txt", "Text\nРаз, два\n", ["Text\nРаз, два"]),
     ],
     ids=lambda value: str(value)[:10],
@@ -131,6 +137,10 @@ def test_a_table_without_summaries_keeps_every_text_whole(tmp_path, name, conten
             "Отчёт\nСтатья;Итог\nа, б, в;г\n",
             "line 2: no field 'text'; the header has 'Статья', 'Итог'",
         ),
+        ("a.csv", "Выгрузка, январь;;\n№;Статья;Итог\n1;а;б\n", "line 2: .* has '№', 'Статья', 'Итог'"),
+        ("a.csv", f"Выгрузка;январь\nСтатья;Итог\n{PAIRS[1][0]};б\n", "line 2: .* has 'Статья', 'Итог'"),
+        ("a.csv", "text;summary\nа;б\nsummary;text\nв;г\n", "line 3: a second header"),
+        ("a.tsv", 'text\tsummary\n"Мы\tА\nДва\tБ\nЭкран 27"\tВ\n', "line 2: a quote here may"),
         ("a.csv", "body,kind\nа,text\nб,text\n", "line 1: no field 'text'; the header has 'body', 'kind'"),
         ("a.csv", "text;title\nа;б\n", "line 2: no field 'summary'; the row has 'text', 'title'"),
         ("a.csv", "text;summary;text\nа;б;в\n", "line 1: more than one column"),
@@ -174,6 +184,13 @@ def test_valid_utf_8_is_never_taken_for_another_encoding_and_damaged_is_refused(
     (tmp_path / "a.csv").write_bytes(sheet().encode()[:-3] + b"\n")
     with pytest.raises(UserError, match="line 5: not valid utf-8"):
         list(read_pairs([tmp_path / "a.csv"], Layout()))
+
+
+def test_excels_unicode_text_with_other_columns_is_not_one_document(tmp_path):
+    (tmp_path / "a.txt").write_bytes(sheet([("Текст", "Итог"), *PAIRS], "\t").encode("utf-16"))
+    with pytest.raises(UserError, match="the header has 'Текст', 'Итог'"):
+        list(read_rows([tmp_path / "a.txt"]))
+    assert list(read_pairs([tmp_path / "a.txt"], Layout("текст", "итог"))) == PAIRS
 
 
 def test_a_named_encoding_is_used_and_a_wrong_one_is_refused(tmp_path):

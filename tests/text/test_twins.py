@@ -90,6 +90,12 @@ def test_cleaned_copies_lose_the_twins_of_training_and_nothing_else(cli, table, 
     assert tiny.contents(tmp_path / "data") == before
 
 
+def test_one_of_a_large_family_stays_and_it_has_a_summary(cli, table, tmp_path):
+    rows = [{"id": number, "text": article(0), "summary": "итог" * (number >= 20)} for number in range(60)]
+    cli("data", "dedup", "--data", table(rows), "--out", tmp_path / "clean")
+    assert tiny.read_lines(tmp_path / "clean/train.jsonl") == [rows[20]]
+
+
 def test_the_listing_names_places_and_obeys_no_control_character(cli, table):
     printed = cli("data", "dedup", "--data", table([{"text": "\x1b[2J один и тот же текст"}] * 2)).out
     assert "rows.jsonl, line 2" in printed and "\\x1b[2J" in printed and "\x1b" not in printed
