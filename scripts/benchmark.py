@@ -71,6 +71,7 @@ def lines_of(event: Event, records: dict[str, Record], rate: float) -> list[dict
                 "ratio": seconds / statistics.median(ours.seconds),
                 "share": flops and flops / seconds / rate,
                 "memory": record.memory if flops else None,  # a launch's would be that of its launcher
+                "first_memory": record.first_memory if flops else None,
                 "start_up": max(record.first - seconds, 0),
                 "agrees": agrees,
                 "output": output,
@@ -89,7 +90,7 @@ def row_of(line: dict[str, Any]) -> str:
         f"{line['speed']:,.{0 if line['speed'] > 100 else 2}f} {line['unit']}",
         "" if ours else f"{line['ratio']:.2f}",
         f"{line['share']:.0%}" if line["share"] else "",
-        f"{line['memory'] / 1e6:,.0f}" if line["memory"] else "",
+        f"{line['memory'] / 1e6:,.0f} ({line['first_memory'] / 1e6:,.0f})" if line["memory"] else "",
         f"{line['start_up']:.0f}",
         line["output"] if not ours or line["output"].startswith("loss") else "",
     ]

@@ -26,7 +26,7 @@ from t5x_ru.storage import cache_home
 from t5x_ru.text.framing import Tokens
 
 _CPU_SEQUENCES = 128  # side by side; with fewer, the products wait for their weights
-_CPU_CACHE_BYTES = 200 << 20  # of a batch, unless half the weights are larger still
+_CPU_CACHE_BYTES = 160 << 20  # of a batch, unless half the weights are larger still
 _CPU_STREAMS = 2  # batches at once; one keeps the cores busy through the small operations of the other
 # Operations of a call, from which more shapes save more time than compiling them takes.
 _CPU_LONG_WORK, _ACCELERATOR_LONG_WORK = 1e12, 1e14
@@ -54,8 +54,14 @@ def cache_compiled_programs() -> None:
 
 
 class Runner:
-    def __init__(self, model: Transformer, mesh: jax.sharding.Mesh, compute: Compute) -> None:
-        """Takes `model` over, and puts it in its decoding form."""
+    def __init__(
+        self, model: Transformer, mesh: jax.sharding.Mesh, compute: Compute, scorer: Transformer | None = None
+    ) -> None:
+        """Takes `model` over, and puts it in its decoding form.
+
+        A `scorer` is the same model as it is stored, which compiles faster, if that is in memory anyway.
+        """
+        self._scorer = scorer or model
         self._mesh, self._compute = mesh, compute
         self._weights = sum(weight.size for weight in jax.tree.leaves(model))
         with jax.set_mesh(mesh):
@@ -124,7 +130,7 @@ class Runner:
             lengths = Lengths(length, _bucket(max(len(examples[index][1]) for index in indices)))
             batch = make_batch(_padded([[examples[index]] for index in indices], rows), lengths)
             with jax.set_mesh(self._mesh):
-                scores = score_batch(self._stepper.model, spread_rows(batch, self._mesh), self._compute)
+                scores = score_batch(self._scorer, spread_rows(batch, self._mesh), self._compute)
             for index, row in zip(indices, hosts.collect(scores), strict=False):
                 results[index] = row[: len(examples[index][1])]
         return results

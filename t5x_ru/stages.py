@@ -19,7 +19,7 @@ from t5x_ru.decoding.search import Standing, begin, proceed
 from t5x_ru.models.stepper import TransformerStepper
 from t5x_ru.sharding import by_rows, shard_count, sharding_of
 
-_FIRST_ROOM = 64  # steps in the cache
+_FIRST_ROOM = 32  # steps in the cache
 _FEWEST_SEQUENCES = 16  # on a device; fewer take no less time
 _FEWEST_STEPS = 24  # that may be left, for a smaller batch to repay moving into it
 _ENCODER_GRAIN = 64  # tokens
@@ -78,14 +78,14 @@ class Stages:
         self, inputs: Int[np.ndarray, "batch length"], segments: Int[np.ndarray, "batch length"]
     ) -> Any:
         if not self.on_one_cpu or len(inputs) == 1:
-            return _read(self.stepper, *spread_rows((inputs, segments), self.mesh))
+            return self.stepper.read(*spread_rows((inputs, segments), self.mesh))
         # A CPU is fastest on a document at a time, which stays in its cache and needs little padding.
         sizes = np.count_nonzero(segments, axis=1)
         grain = _ENCODER_GRAIN if self.thrifty else inputs.shape[1]
         memory = None
         for row, length in enumerate(filter(None, sizes + -sizes % grain)):
             self._require_wanted()
-            part = _read(self.stepper, inputs[row, None, :length], segments[row, None, :length])
+            part = self.stepper.read(inputs[row, None, :length], segments[row, None, :length])
             # The first is the longest. Waiting keeps the parts from piling up.
             memory = jax.block_until_ready(_put(memory, part, row) if row else _widen(part, len(inputs)))
         return memory
@@ -114,9 +114,6 @@ def spread_rows(arrays: Any, mesh: jax.sharding.Mesh) -> Any:
     return hosts.spread(
         arrays, sharding_of(mesh, "batch"), lambda index: jax.tree.map(lambda part: part[index], arrays)
     )
-
-
-_read = jax.jit(TransformerStepper.read)
 
 
 @functools.partial(jax.jit, static_argnames="rows")

@@ -86,6 +86,7 @@ def test_the_quickstart_beats_both_baselines_on_unseen_briefs(tmp_path):
     assert not train & test
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_on_a_users_file(tmp_path):
     printed, scores = quickstart(
         tmp_path, path_of("news/test.jsonl.gz"), "--target-field", "title", STEPS="3"

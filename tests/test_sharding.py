@@ -22,20 +22,12 @@ def measure(devices, *arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(
-    ("family", "meshes"),
-    [
-        pytest.param("bart", MESHES[1:2], id="bart-fsdp"),
-        *(
-            pytest.param(name, MESHES, marks=pytest.mark.slow, id=name)
-            for name in ("t5", "mt5", "umt5", "bart", "mbart", "pegasus")
-        ),
-    ],
-)
-def test_every_mesh_follows_one_device_and_holds_what_plan_says(family, meshes):
-    single, *others = measure(8, "train", family, *map(json.dumps, meshes))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["t5", "mt5", "umt5", "bart", "mbart", "pegasus"])
+def test_every_mesh_follows_one_device_and_holds_what_plan_says(family):
+    single, *others = measure(8, "train", family, *map(json.dumps, MESHES))
     assert single["losses"][-1] < single["losses"][0]
-    for mesh, found in zip(meshes, others, strict=True):
+    for mesh, found in zip(MESHES, others, strict=True):
         assert found["losses"] == pytest.approx(single["losses"], abs=1e-4, rel=0), mesh
         assert found["summaries"] == single["summaries"], mesh
         assert found["held"] == found["planned"], mesh

@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import multiprocessing
-import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from contest.work import Round
@@ -21,7 +20,8 @@ class Record:
     output: Any  # of the first round
     first: float  # seconds, with compiling
     seconds: list[float] = dataclasses.field(default_factory=list)
-    memory: int = 0  # bytes at the peak: the accelerator's, else the process's
+    first_memory: int = 0  # bytes at the peak: the accelerator's, else the process's
+    memory: int = 0  # the same in the later rounds
 
 
 def compete(entries: Mapping[str, Entry], rounds: int, interleave: bool) -> dict[str, Record]:
@@ -34,7 +34,8 @@ def compete(entries: Mapping[str, Entry], rounds: int, interleave: bool) -> dict
                 print(f"  {name}", file=sys.stderr, flush=True)
                 try:
                     worker.submit(_prepare, entries[name]).result()
-                    records[name] = Record(*worker.submit(_run).result())
+                    output, seconds = worker.submit(_run).result()
+                    records[name] = Record(output, seconds, first_memory=worker.submit(_peak_memory).result())
                 except (
                     Exception
                 ) as error:  # a peer that cannot run here must not cost the others their figures
@@ -77,4 +78,6 @@ def _peak_memory() -> int:
         return torch.cuda.max_memory_allocated()
     if (jax := sys.modules.get("jax")) and (statistics := jax.devices()[0].memory_stats()):
         return statistics["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname()[0] == "Darwin" else 1024)
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
+    return int(peak) * 1024

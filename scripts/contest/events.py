@@ -78,7 +78,7 @@ def finetuning(setting: Setting) -> Event:
     from contest.ours import sizes_of
 
     rows = 8 if setting.platform == "cpu" else 32
-    folder, inputs = _inputs(setting, T5_SMALL, 8 * rows)
+    folder, inputs = _inputs(setting, T5_SMALL, 5 * rows)
     examples, config = work.with_leads(inputs), open_config(str(folder))
     sizes = sizes_of(examples)
     lengths = packing_lengths(sizes, fitting_lengths(sizes, 0, config), config, {})

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_ru.allocator import keep_freed_memory
 from t5x_ru.data.batch import make_batch
 from t5x_ru.data.packing import pack
 from t5x_ru.decoding.options import resolve_options
@@ -19,10 +18,6 @@ from t5x_ru.models.parameters import assemble, parameter_shapes
 from t5x_ru.models.products import contract
 from t5x_ru.opening import open_model
 from t5x_ru.sharding import make_mesh, sharding_of
-from t5x_ru.training import sizing
-from t5x_ru.training.footprint import Workload
-from t5x_ru.training.optimizers import Optimizer
-from t5x_ru.training.step import Trainer
 
 from contest.work import (
     INPUT_TOKENS,
@@ -51,6 +46,12 @@ def decoding(work: Decoding) -> Round:
 
 
 def training(work: Training, attention: str) -> Round:
+    # Imported here, so that they do not count in the memory of decoding.
+    from t5x_ru.training import sizing
+    from t5x_ru.training.footprint import Workload
+    from t5x_ru.training.optimizers import Optimizer
+    from t5x_ru.training.step import Trainer
+
     saved, mesh = open_model(work.folder), _mesh()
     rows = [[work.examples[index] for index in row] for row in pack(sizes_of(work.examples), work.lengths)]
     load = Workload(saved.config, work.lengths, work.rows, "adamw", work.dtype)
@@ -73,8 +74,6 @@ def training(work: Training, attention: str) -> Round:
     ]
     placed = jax.device_put(batches, sharding_of(mesh, None, "batch"))
     state = trainer.start(saved.read_parameters(trainer.shapes.parameters))
-    if trainer.compute.on_cpu:
-        keep_freed_memory()
 
     def run() -> float:
         nonlocal state

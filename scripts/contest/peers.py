@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from t5x_ru.allocator import keep_freed_memory
-
 from contest.work import (
     INPUT_TOKENS,
     LEARNING_RATE,
@@ -105,7 +103,6 @@ def transformers_training(work: Training, device: str, steps: int, parts: int, c
     """Examples are sorted by length, and each of a step's `parts` is padded only to its own longest."""
     import torch
 
-    keep_freed_memory()
     model = _model(work.folder, device, dropout_rate=work.dropout, use_cache=False).train()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
     examples = sorted(work.examples, key=lambda example: -len(example[0]))

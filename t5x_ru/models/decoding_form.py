@@ -1,6 +1,7 @@
-"""The decoder's weights as a search reads them: unstacked, fused and converted once, and never stored."""
+"""The layers' weights as a search reads them: unstacked, fused and converted once, and never stored."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from t5x_ru.models.config import Compute
 from t5x_ru.models.layers import Dense
 from t5x_ru.models.products import contract, contract_few
-from t5x_ru.models.transformer import Transformer
+from t5x_ru.models.transformer import Stack, Transformer
 
 # A block of a layer, a projection that it gets, and those that this replaces.
 _PROJECTIONS = [
@@ -47,26 +48,30 @@ class Projection(nnx.Pytree):
 
 def to_decoding_form(model: Transformer, compute: Compute) -> None:
     """In place and a matrix at a time, so that the weights are never in memory twice."""
-    stacked, derived = model.decoder.layers, []
-    for block, name, sources in _PROJECTIONS:
-        parts = [getattr(getattr(stacked, block), source) for source in sources]
-        if parts[0] is None:
-            continue
-        groups = model.config.num_heads if name == "fused" else 1
-        turned = compute.on_cpu and sources[0] != "key"  # those read whole documents
-        made = [_project(parts, index, compute.dtype, groups, turned) for index in range(model.decoder.depth)]
-        derived.append((block, name, jax.block_until_ready(made)))
-        for source in sources:
-            setattr(getattr(stacked, block), source, None)
-    model.decoder = jax.jit(type(model.decoder).unrolled)(model.decoder)
-    if compute.on_cpu:
-        model.encoder = jax.jit(type(model.encoder).unrolled)(model.encoder)
-    for block, name, made in derived:
-        for layer, projection in zip(model.decoder.layers, made, strict=True):
-            setattr(getattr(layer, block), name, nnx.data(projection))
+    model.encoder, model.decoder = (_converted(stack, compute) for stack in (model.encoder, model.decoder))
     if compute.dtype != "float32":
         head = jax.tree.map(lambda table: table.astype(compute.dtype), model.output().tokens)
         model.head = nnx.data(head)
+
+
+def _converted(stack: Stack, compute: Compute) -> Stack:
+    derived = []
+    for block, name, sources in _PROJECTIONS:
+        owner = getattr(stack.layers, block, None)
+        parts: list[Any] = [getattr(owner, source, None) for source in sources]
+        if parts[0] is None:
+            continue
+        groups = stack.layers.self_attention.num_heads if name == "fused" else 1
+        turned = compute.on_cpu and stack.is_decoder and sources[0] != "key"  # the others read documents
+        made = [_project(parts, index, compute.dtype, groups, turned) for index in range(stack.depth)]
+        derived.append((block, name, jax.block_until_ready(made)))
+        for source in sources:
+            setattr(owner, source, None)
+    stack = jax.jit(Stack.unrolled)(stack)
+    for block, name, made in derived:
+        for layer, projection in zip(stack.layers, made, strict=True):
+            setattr(getattr(layer, block), name, nnx.data(projection))
+    return stack
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "groups", "turned"))

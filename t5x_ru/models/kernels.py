@@ -20,14 +20,15 @@ Visible = Bool[Array, "batch #query key"]
 Bias = Float[Array, "heads #query key"]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
     """What whole rows attend to: the keys of their own example, and only earlier ones if `causal`."""
 
     query_segments: Int[Array, "batch query"]
     key_segments: Int[Array, "batch key"]
-    causal: bool = False
-    kernel: str = "xla"
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    kernel: str = dataclasses.field(default="xla", metadata={"static": True})
     bias: Bias | None = None
     by_offset: Float[Array, "heads offsets"] | None = None  # in its place, for rows that go in blocks
 

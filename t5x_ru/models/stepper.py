@@ -14,10 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import Compute
-from t5x_ru.models.kernels import Heads, weights_of
-from t5x_ru.models.positions import RelativeBias
+from t5x_ru.models.kernels import Heads, View, weights_of
+from t5x_ru.models.layers import Norm
+from t5x_ru.models.positions import RelativeBias, positions_in
 from t5x_ru.models.products import contract, materialize
 from t5x_ru.models.transformer import Hidden, Layer, Segments, Transformer
+from t5x_ru.sharding import constrain
 
 
 class Slots(NamedTuple):
@@ -51,11 +53,22 @@ class TransformerStepper(nnx.Pytree):
         return width * (length + slots) * jnp.dtype(self.compute.dtype).itemsize
 
     def read(self, inputs: Int[Array, "batch length"], segments: Segments) -> Memory:
-        encoded = self.model.encode(inputs, segments, self.compute)
-        projected = (layer.cross_attention.of_source(encoded) for layer in self.model.decoder.layers)
+        """Outside compiled code, one small program serves every layer, and copies no weights."""
+        x, view, visible = self._enter(inputs, segments)
+        for layer in self.model.encoder.layers:
+            x = _encode(layer, x, view)
+        norm = self.model.encoder.final_norm
         return Memory(
-            [Slots(keys.swapaxes(2, 3), values) for keys, values in projected], segments[:, None] > 0
+            [_remember(layer.cross_attention, norm, x) for layer in self.model.decoder.layers], visible
         )
+
+    @jax.jit
+    def _enter(
+        self, inputs: Int[Array, "batch length"], segments: Segments
+    ) -> tuple[Hidden, View, Bool[Array, "batch 1 length"]]:
+        encoder = self.model.encoder
+        x = encoder.begin(self.model.embed(inputs), positions_in(segments), self.compute)
+        return constrain(x, "batch"), encoder.view(segments, self.compute), segments[:, None] > 0
 
     def start(self, memory: Memory, beams: int, steps: int) -> Cache:
         written = [Slots(keys[..., :0], values[:, :, :0]) for keys, values in memory.layers]
@@ -93,6 +106,15 @@ class TransformerStepper(nnx.Pytree):
 
     def reorder(self, cache: Cache, parents: Int[Array, "batch beams"]) -> Cache:
         return cache._replace(ancestors=jnp.take_along_axis(cache.ancestors, parents[..., None], axis=1))
+
+
+_encode = jax.jit(Layer.over_rows)
+
+
+@jax.jit
+def _remember(attention: Attention, final_norm: Norm | None, x: Hidden) -> Slots:
+    keys, values = attention.of_source(final_norm(x) if final_norm else x)
+    return Slots(keys.swapaxes(2, 3), values)
 
 
 @jax.jit  # so that it is traced once for all the layers

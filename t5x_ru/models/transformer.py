@@ -53,6 +53,18 @@ class Layer(nnx.Module):
         x = add(x, lambda x: self.feed_forward(x, dropout.fork(3)), self.feed_forward_norm, 2)
         return constrain(x, "batch")
 
+    def over_rows(
+        self, x: Hidden, own: View, memory: tuple[Hidden, View] | None = None, dropout: Dropout = NO_DROPOUT
+    ) -> Hidden:
+        def read_self(attention: Attention, x: Hidden) -> Hidden:
+            return attention(x, x, own.biased(self.position_bias), dropout.fork(0))
+
+        def read_memory(attention: Attention, x: Hidden) -> Hidden:
+            assert memory is not None
+            return attention(x, *memory, dropout.fork(1))
+
+        return self(x, read_self, read_memory, dropout.fork(2))
+
 
 class Stack(nnx.Module):
     """An encoder or a decoder. `layers` is one Layer with a leading layer axis, or once unrolled a list."""
@@ -77,21 +89,12 @@ class Stack(nnx.Module):
         dropout: Dropout,
         memory: tuple[Hidden, Segments] | None = None,
     ) -> Hidden:
-        kernel = kernel_for(compute.attention, self.head_dim)
-        own = View(segments, segments, self.is_decoder, kernel).biased(self.position_bias)
+        own = self.view(segments, compute)
+        cross = memory and (memory[0], View(segments, memory[1], False, own.kernel))
 
         def apply(x: Hidden, numbered: tuple[Array, Layer]) -> tuple[Hidden, None]:
             index, layer = numbered
-            masks = dropout.fork(0).fork(index)
-
-            def read_self(attention: Attention, x: Hidden) -> Hidden:
-                return attention(x, x, own.biased(layer.position_bias), masks.fork(0))
-
-            def read_memory(attention: Attention, x: Hidden) -> Hidden:
-                assert memory is not None
-                return attention(x, memory[0], View(segments, memory[1], False, kernel), masks.fork(1))
-
-            return layer(x, read_self, read_memory, masks.fork(2)), None
+            return layer.over_rows(x, own, cross, dropout.fork(0).fork(index)), None
 
         x = constrain(dropout.fork(1)(self.begin(embedded, positions_in(segments), compute)), "batch")
         policy, listed = REMAT_CHOICES[compute.remat], isinstance(self.layers, nnx.List)
@@ -103,6 +106,10 @@ class Stack(nnx.Module):
         else:
             x, _ = jax.lax.scan(body, x, (jnp.arange(self.depth), self.layers))
         return dropout.fork(2)(self.finish(x)) if self.final_dropout else self.finish(x)
+
+    def view(self, segments: Segments, compute: Compute) -> View:
+        kernel = kernel_for(compute.attention, self.head_dim)
+        return View(segments, segments, self.is_decoder, kernel).biased(self.position_bias)
 
     def unrolled(self) -> "Stack":
         """The same with a list of layers. A loop over stacked ones copies all that it reads or keeps."""

@@ -44,15 +44,17 @@ def find_twins(texts: Iterable[str], threshold: float) -> list[Pair]:
     keys, ends = array.array("I"), array.array("q", [0])
     with tempfile.TemporaryFile() as store:
         for runs in map(runs_of, texts):
+            ends.append(ends[-1] + store.write(runs.tobytes()))
+            if not len(runs):
+                continue
             sketch.clear()
             for start in range(0, len(runs), _AT_ONCE):
                 sketch.update_batch(runs[start : start + _AT_ONCE].tolist())
             values = sketch.hashvalues[: bands * width].reshape(bands, width)
             keys.extend([zlib.crc32(runs.tobytes()), *(zlib.crc32(band.tobytes()) for band in values)])
-            ends.append(ends[-1] + store.write(runs.tobytes()))
         filled = np.flatnonzero(np.diff(ends))
         table = np.frombuffer(keys, np.uint32).reshape(-1, bands + 1)
-        pairs = (Pair(*pair, _similarity(store, ends, *pair)) for pair in _candidates(table[filled], filled))
+        pairs = (Pair(*pair, _similarity(store, ends, *pair)) for pair in _candidates(table, filled))
         found = [pair for pair in pairs if pair.similarity >= threshold]
     return sorted(found, key=lambda pair: (-pair.similarity, pair))
 

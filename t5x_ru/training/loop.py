@@ -11,7 +11,6 @@ from collections.abc import Iterator
 import jax
 
 from t5x_ru import hosts
-from t5x_ru.allocator import keep_freed_memory
 from t5x_ru.buckets import locate
 from t5x_ru.data.loader import batch_shapes, prefetched_batches
 from t5x_ru.errors import Interrupted, SharedError, UserError
@@ -25,7 +24,7 @@ from t5x_ru.training.meter import Meter
 from t5x_ru.training.planning import Plan, plan_run
 from t5x_ru.training.run_folder import RunFolder
 from t5x_ru.training.skipping import Skips
-from t5x_ru.training.step import State
+from t5x_ru.training.step import State, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +102,6 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
     best = hosts.gather(rival.score if rival else -math.inf)[0]
     shapes = batch_shapes(rows, settings.num_microbatches, stream.lengths, stream.masks, trainer.mesh)
     trainer.compile(shapes)
-    if trainer.compute.on_cpu:
-        keep_freed_memory()
     with (
         _deferred_signals() as signals,
         run.checkpoints.writer() as writer,
@@ -148,9 +145,7 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
             if meter.failing and not (stopping or step == last):  # wait to see whether the weights are ruined
                 saving = validating = False
             if validation and validating:
-                metrics = validation(
-                    Runner(assemble(trainer.config, state.parameters), trainer.mesh, trainer.compute)
-                )
+                metrics = validation(_runner(trainer, state))
                 record.write(step, {f"validation_{name}": value for name, value in metrics.items()})
                 log.info("Validation at step %d: %s", step, describe_metrics(metrics))
                 if (score := validation.score(metrics)) is not None:
@@ -169,6 +164,11 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
     if stopping:
         log.info("Stopped at step %d, and saved it. The same command resumes.", step)
         raise Interrupted(signals[0] if signals else signal.SIGTERM)
+
+
+def _runner(trainer: Trainer, state: State) -> Runner:
+    model, scorer = (assemble(trainer.config, state.parameters) for _ in range(2))
+    return Runner(model, trainer.mesh, trainer.compute, scorer)
 
 
 def describe_metrics(metrics: dict[str, float]) -> str:

@@ -33,27 +33,26 @@ def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, conf
 def packing_lengths(
     sizes: Int[np.ndarray, "examples 2"], least: Lengths, config: ModelConfig, given: Mapping[str, int]
 ) -> Lengths:
-    """Of the rows that leave little padding in their inputs, those that make an epoch cheapest.
+    """The shortest rows that leave little padding in their inputs; else those that make an epoch cheapest.
 
     A longer row packs tighter, and its attention costs more. Past 512 tokens that outweighs the gain.
     """
     least = least._replace(**given)
     sample = np.minimum(sizes[:: -(-len(sizes) // BLOCK_DOCUMENTS)], least)
     widest = Lengths(*(min(most, config.longest or most) for most in (_LONGEST_INPUT, _LONGEST_TARGET)))
-    choices = [
-        {length, *(_round_up(length * 1.25**step) for step in range(16 * (name not in given)))}
-        for name, length in least._asdict().items()
-    ]
-    found = {}
-    for inputs in sorted(length for length in choices[0] if length <= max(widest.inputs, least.inputs)):
+    room = Lengths(*(getattr(least if name in given else widest, name) for name in Lengths._fields))
+    costs = {}
+    for inputs in [least.inputs, *range(_round_up(least.inputs + 1), room.inputs + 1, 16)]:
         usual = inputs * sample[:, 1].sum() / sample[:, 0].sum()
-        roomy = [length for length in sorted(choices[1]) if usual <= length <= widest.targets]
-        for lengths in {Lengths(inputs, targets) for targets in [least.targets, *roomy[:3]]}:
+        roomy = (min(_round_up(usual * slack), room.targets) for slack in (1, 1.25, 1.6))
+        tight = []
+        for lengths in {Lengths(inputs, max(targets, least.targets)) for targets in [0, *roomy]}:
             rows = len(pack(sample, lengths))
-            padding = 1 - sample[:, 0].sum() / (rows * inputs)
-            found[lengths] = padding, Workload(config, lengths, rows, "adamw", "float32").flops()
-    tight = [lengths for lengths, (padding, _) in found.items() if padding < _MOST_PADDING]
-    return min(tight or found, key=lambda lengths: (found[lengths][1], lengths))
+            costs[lengths] = Workload(config, lengths, rows, "adamw", "float32").flops(), lengths
+            tight += [lengths] * bool(sample[:, 0].sum() > (1 - _MOST_PADDING) * rows * inputs)
+        if tight:
+            return min(tight, key=costs.__getitem__)
+    return min(costs, key=costs.__getitem__)
 
 
 def usual_batch(on_cpu: bool, multiple: int) -> int:

@@ -86,7 +86,8 @@ def test_each_example_is_scored_once(cli, table, briefs, trained_run, count):
     assert json.loads(printed)["examples"] == count and not silence
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_host_is_killed_the_other_ends_with_an_error(arguments, tmp_path, victim):
     with two_hosts(*arguments, MESH, "--out", tmp_path, "--steps", 100_000) as children:
         wait_for(children[0], "Step 3 ")

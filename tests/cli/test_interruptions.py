@@ -41,7 +41,8 @@ def twelve_steps(mixed, process, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [20])
 def test_a_run_killed_at_random_moments_ends_with_the_same_weights(cli, mixed, tmp_path, kills):
     chance, run, in_a_save = random.Random(kills), tmp_path / "killed", 0
     for kill in range(kills):

@@ -55,7 +55,9 @@ def assert_same_gradients(trainer, first, second):
         )
 
 
-@pytest.mark.parametrize("variant", [{}, tiny.V1_1, tiny.BART], ids=["v1.0", "v1.1", "bart"])
+@pytest.mark.parametrize(
+    "variant", [{}, pytest.param(tiny.V1_1, marks=pytest.mark.slow), tiny.BART], ids=["v1.0", "v1.1", "bart"]
+)
 def test_packing_changes_neither_loss_nor_gradients(variant):
     examples = tiny.examples(0, 8)
     packed = make_batch([examples[:3], examples[3:4], [], examples[4:]], Lengths(80, 40))
