@@ -72,7 +72,7 @@ class Stages:
                     standing, places = _keep(standing, kept), places[kept]
                 if step == room:
                     room = self._room_after(room)
-                    standing = _extend(stepper, standing, room)
+                    standing = standing._replace(model=stepper.extend(standing.model, room))
 
     def _read(
         self, inputs: Int[np.ndarray, "batch length"], segments: Int[np.ndarray, "batch length"]
@@ -85,7 +85,10 @@ class Stages:
         memory = None
         for row, length in enumerate(filter(None, sizes + -sizes % grain)):
             self._require_wanted()
-            part = self.stepper.read(inputs[row, None, :length], segments[row, None, :length])
+            self._tidy()
+            part = self.stepper.read(
+                *jax.device_put((inputs[row, None, :length], segments[row, None, :length]))
+            )
             # The first is the longest. Waiting keeps the parts from piling up.
             memory = jax.block_until_ready(_put(memory, part, row) if row else _widen(part, len(inputs)))
         return memory
@@ -156,11 +159,6 @@ def _keep(standing: Standing, rows: Int[Array, "kept"]) -> Standing:
         return jnp.take(array, rows, axis=0, mode="clip")
 
     return _placed(Standing(standing.step, *jax.tree.map(take, standing[1:])))
-
-
-@functools.partial(jax.jit, static_argnames="room")
-def _extend(stepper: TransformerStepper, standing: Standing, room: int) -> Standing:
-    return _placed(standing._replace(model=stepper.extend(standing.model, room)))
 
 
 def _placed(standing: Standing) -> Standing:

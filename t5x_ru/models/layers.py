@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_ru.models.config import ACTIVATIONS, ModelConfig
 from t5x_ru.models.dropout import Dropout
-from t5x_ru.models.products import broadcast, contract, contract_few, materialize_gradient
+from t5x_ru.models.products import broadcast, contract, contract_few, project
 
 MASKED = -1e30  # finite, so that a row with nothing to attend to stays free of NaN
 
@@ -41,9 +41,8 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape[1]), axes=axes[1:]) if config.style.biases else None
 
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
-        y = contract("...i,io->...o", x, self.kernel[...])
-        # Two products read the gradient, and each would work out the dropout mask in it anew.
-        return materialize_gradient(y if self.bias is None else y + self.bias[...].astype(y.dtype))
+        y = project(x, self.kernel[...])
+        return y if self.bias is None else y + broadcast(self.bias[...].astype(y.dtype), y.shape)
 
 
 class Norm(nnx.Module):

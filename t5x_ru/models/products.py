@@ -34,11 +34,31 @@ def materialize(x: Array) -> Array:
 
 def broadcast(x: Array, shape: tuple[int, ...]) -> Array:
     """Its gradient is a sum, which on a CPU is ten times slower if it is fused with what it sums."""
-    return materialize_gradient(jnp.broadcast_to(x, shape))
-
-
-def materialize_gradient(x: Array) -> Array:
+    x = jnp.broadcast_to(x, shape)
     return _with_written_gradient(x) if _on_one_cpu() else x
+
+
+def project(
+    x: Float[Array, "*batch inner"], kernel: Float[Array, "inner outer"]
+) -> Float[Array, "*batch outer"]:
+    """x kernel. For the kernel's gradient a CPU transposes one factor, and that should be the narrower."""
+    kernel = kernel.astype(x.dtype)
+    return _widening(x, kernel) if _on_one_cpu() and len(kernel) <= kernel.shape[1] else _product(x, kernel)
+
+
+def _product(x: Array, kernel: Array) -> Array:
+    return contract("...i,io->...o", x, kernel)
+
+
+def _widening_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, kernel = kept
+    columns = materialize(x.reshape(-1, len(kernel)).T)
+    of_kernel = contract("ir,ro->io", columns, gradient.reshape(-1, kernel.shape[1]))
+    return contract("...o,io->...i", gradient, kernel), of_kernel
+
+
+_widening = jax.custom_vjp(_product)
+_widening.defvjp(lambda x, kernel: (_product(x, kernel), (x, kernel)), _widening_backward)
 
 
 @jax.custom_vjp

@@ -5,6 +5,7 @@ values, and one self-attention cache with a slot for each step and beam. Reorder
 nothing in that cache: each beam only records which slots its ancestors wrote.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from t5x_ru.models.layers import Norm
 from t5x_ru.models.positions import RelativeBias, positions_in
 from t5x_ru.models.products import contract, materialize
 from t5x_ru.models.transformer import Hidden, Layer, Segments, Transformer
-from t5x_ru.sharding import constrain
+from t5x_ru.sharding import by_rows, constrain
 
 
 class Slots(NamedTuple):
@@ -77,17 +78,8 @@ class TransformerStepper(nnx.Pytree):
         )
 
     def extend(self, cache: Cache, steps: int) -> Cache:
-        _, beams, room = cache.ancestors.shape
-
-        def longer(array: Array, axis: int, by: int, value: int = 0) -> Array:
-            widths = [(0, by * (one == axis)) for one in range(array.ndim)]
-            return jnp.pad(array, widths, constant_values=value)
-
-        more = (steps - room) * beams
-        return cache._replace(
-            written=[Slots(longer(keys, 3, more), longer(values, 2, more)) for keys, values in cache.written],
-            ancestors=longer(cache.ancestors, 2, steps - room, -1),
-        )
+        """Outside compiled code, this copies nothing of the memory."""
+        return Cache(cache.memory, *_lengthen(cache.written, cache.ancestors, steps))
 
     def step(
         self, cache: Cache, tokens: Int[Array, "batch beams"], step: Int[Array, ""]
@@ -109,6 +101,21 @@ class TransformerStepper(nnx.Pytree):
 
 
 _encode = jax.jit(Layer.over_rows)
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def _lengthen(
+    written: list[Slots], ancestors: Int[Array, "batch beams room"], steps: int
+) -> tuple[list[Slots], Int[Array, "batch beams steps"]]:
+    _, beams, room = ancestors.shape
+
+    def longer(array: Array, axis: int, by: int, value: int = 0) -> Array:
+        widths = [(0, by * (one == axis)) for one in range(array.ndim)]
+        return by_rows(jnp.pad(array, widths, constant_values=value))
+
+    more = (steps - room) * beams
+    slots = [Slots(longer(keys, 3, more), longer(values, 2, more)) for keys, values in written]
+    return slots, longer(ancestors, 2, steps - room, -1)
 
 
 @jax.jit

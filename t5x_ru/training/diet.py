@@ -170,7 +170,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
         if not part.objective:
             sizes = cache.splits[TRAIN].lengths() + framing.sizes
             wanted.append(sizing.fitting_lengths(sizes, origin.known_input, config))
-    needed = given.get("inputs") or max(lengths.inputs for lengths in wanted)
+    narrowest = given.get("inputs") or max(lengths.inputs for lengths in wanted)
     if macros["PACK"] and len(parts) == 1 and not parts[0].objective and len(given) < 2:
         least, wanted[0] = wanted[0], sizing.packing_lengths(sizes, wanted[0], config, given)
         if "targets" not in given and wanted[0].targets > least.targets:  # the room is for several summaries
@@ -196,7 +196,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
         lengths.inputs * max(part.objective.masked_share if part.objective else 0 for part in parts)
     )
     return Diet(
-        feeds, Mixture(streams, [part.rate for part in parts], lengths, masks), lengths.inputs / needed
+        feeds, Mixture(streams, [part.rate for part in parts], lengths, masks), lengths.inputs / narrowest
     )
 
 
