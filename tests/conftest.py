@@ -155,5 +155,6 @@ def trained_run(briefs, vocabulary_file, private_cache, tmp_path_factory):
     ]
     # With dropout and the usual rate, so small a model does not always learn to read its input in time.
     settings = ["--gin.EVAL_PERIOD=150", "--gin.DROPOUT_RATE=0", "--gin.LEARNING_RATE=0.02"]
+    settings += ["--gin.TASK_FEATURE_LENGTHS={'inputs': 128, 'targets': 48}"]
     assert main(["finetune", *map(str, arguments), *MICRO, *settings]) == 0
     return out

@@ -182,7 +182,7 @@ class Workload:
         everything, products = config.encoder_layers * encoder + config.decoder_layers * decoder
         layer_inputs = stream * (config.encoder_layers * inputs + config.decoder_layers * targets)
         kept = {"none": everything, "light": products + layer_inputs, "full": layer_inputs}[remat]
-        working = (1 + (remat != "none")) * max(encoder[0], decoder[0])
+        working = (1 if remat == "none" else 1.5) * max(encoder[0], decoder[0])
         working += max(scratch(inputs, inputs), scratch(targets, inputs), scratch(targets, targets))
         vocab = config.padded_vocab_size / split["vocab"]
         return kept + working + 12 * chunk_length(rows / tensor * split["vocab"], targets, vocab) * vocab

@@ -71,8 +71,8 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     config, vocabulary = origin.config, origin.vocabulary
     stream, lengths = food.rows, food.rows.lengths
 
-    if batch_is_free:  # a step keeps about as many examples as it would have had in narrower rows
-        macros["BATCH_SIZE"] = multiple * max(round(macros["BATCH_SIZE"] / food.widening / multiple), 1)
+    if batch_is_free:
+        macros["BATCH_SIZE"] = sizing.narrowed_batch(macros["BATCH_SIZE"], food.widening, multiple)
     _settle_schedule(macros, config, stream.rows_per_epoch)
     work = Workload(config, lengths, macros["BATCH_SIZE"], macros["OPTIMIZER"], compute.dtype)
     placement = sizing.place(work, mesh, macros, request.given, bool(stored and stored.devices != devices))

@@ -60,6 +60,13 @@ def usual_batch(on_cpu: bool, multiple: int) -> int:
     return rows + -rows % multiple
 
 
+def narrowed_batch(rows: int, widening: float, multiple: int) -> int:
+    """For rows that grew to pack, about as many examples as before, in a batch that still divides well."""
+    while widening > 1.4 and rows > 8 and rows % (2 * multiple) == 0:
+        rows, widening = rows // 2, widening / 2
+    return rows
+
+
 def require_division(rows: int, microbatches: int, shards: int) -> None:
     if rows % (microbatches * shards):
         over = f"{shards} device{'s' * (shards > 1)}" + f" and {microbatches} microbatches" * (

@@ -60,6 +60,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights(cli, mixed, t
     assert_same_run(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_loses_nothing(twelve_steps, tmp_path):
     run = shutil.copytree(twelve_steps, tmp_path / "run")
     before = tiny.contents(run / "checkpoints")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from t5x_ru.data.packing import pack
-from t5x_ru.training.sizing import fitting_lengths, packing_lengths
+from t5x_ru.training.sizing import fitting_lengths, narrowed_batch, packing_lengths
 
 import tiny
 
@@ -29,6 +29,14 @@ def test_derived_rows_leave_under_5_percent_of_their_inputs_empty(kind):
         return 1 - cut[:, 0].sum() / (len(pack(cut, lengths)) * lengths.inputs)
 
     assert padding(lengths) < 0.05 < padding(least)
+
+
+@pytest.mark.parametrize(
+    ("rows", "widening", "multiple", "expected"),
+    [(32, 1, 1, 32), (32, 2, 1, 16), (32, 9, 1, 8), (32, 4, 16, 16), (8, 4, 1, 8)],
+)
+def test_the_usual_batch_halves_as_rows_double(rows, widening, multiple, expected):
+    assert narrowed_batch(rows, widening, multiple) == expected
 
 
 def test_a_given_length_and_the_models_positions_stand():

@@ -128,7 +128,7 @@ def test_a_new_model_starts_within_1_of_a_uniform_guess(variant, width):
     assert abs(loss(initialize(config, 0), in_parts(unpacked(examples))) - np.log(8000)) < 1
 
 
-@pytest.mark.parametrize("remat", ["light", "full"])
+@pytest.mark.parametrize("remat", [pytest.param("light", marks=pytest.mark.slow), "full"])
 def test_computing_again_changes_no_gradient_and_keeps_less(remat):
     config, batch = tiny.config(encoder_layers=6), in_parts(unpacked(tiny.examples(0, 8)))
     parameters, found = initialize(config, 0), []
