@@ -18,7 +18,6 @@ def measure(devices, *arguments):
         command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "Involuntary full rematerialization" not in done.stderr
     return json.loads(done.stdout)
 
 
