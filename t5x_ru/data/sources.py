@@ -22,6 +22,7 @@ from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
 from t5x_ru.data.encoding import Document
 from t5x_ru.errors import UserError
 from t5x_ru.storage import cache_home
+from t5x_ru.text.files import suffix_of
 from t5x_ru.text.reading import format_of, is_table, read_examples, read_pairs, read_rows, read_texts
 from t5x_ru.text.rows import Layout, Row
 from t5x_ru.text.splits import TEST, TRAIN, choose_split, find_splits, training_files
@@ -142,10 +143,7 @@ class Source:
             for split, paths in splits.items()
             for number, group in enumerate(_gather_small(paths))
         ]
-        # The same bytes can be a text or a table, by their name.
-        digests = [
-            _digest(path) + format_of(path, self.layout) for paths in splits.values() for path in paths
-        ]
+        digests = [_identity(path, self.layout) for paths in splits.values() for path in paths]
         return Recipe(
             files, [_READING_VERSION, digests, dataclasses.astuple(self.layout)], vocabulary, contents
         )
@@ -292,6 +290,12 @@ def _build_anew(recipe: Recipe, home: Path) -> TokenCache:
             if not TokenCache.is_at(folder):  # else the same cache is there already, and may be in use
                 raise
     return TokenCache(folder)
+
+
+def _identity(path: Path, layout: Layout) -> str:
+    """Marks a table whose bytes could also be a text. Other files have the keys that stored caches have."""
+    kind = format_of(path, layout)
+    return _digest(path) + kind * (kind == "csv" or (kind == "json" and suffix_of(path) == ".txt"))
 
 
 def _digest(path: Path) -> str:
