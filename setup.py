@@ -55,6 +55,7 @@ setup(
         "torch": ["torch>=2.6"],  # reads pytorch_model.bin; older releases load it unsafely
         "test": [
             "ctranslate2",
+            "entmax",
             "matplotlib",
             "mypy",
             "pytest",

@@ -79,7 +79,7 @@ def main() -> None:
             corpus, cache = Path(folder, "corpus.jsonl"), Path(folder, "cache")
             write_rows(corpus, itertools.chain(*[texts] * copies))
             build(corpus, options.vocabulary, cache)
-            for name in OBJECTIVES:
+            for name in "span_corruption", "denoising", "gap_sentences":
                 subprocess.run(
                     [sys.executable, __file__, cache, options.vocabulary, "--read", name], check=True
                 )

@@ -38,7 +38,7 @@ TUNING = {
     "DECODING": {"num_beams": 1},
 }
 NONE = "none"
-ARMS = [NONE, *OBJECTIVES]
+ARMS = [NONE, "span_corruption", "denoising", "gap_sentences"]
 
 
 def step_flops(objective: str) -> int:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from t5x_ru import hosts
 from t5x_ru.allocator import release_freed_memory
 from t5x_ru.data.batch import Batch, Example, Lengths, fill_rows, make_batch
+from t5x_ru.decoding.entmax import log_entmax, smooth_maximum
 from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.evaluation.likelihood import TokenScores
 from t5x_ru.models.config import Compute
-from t5x_ru.models.decoding_form import to_decoding_form
-from t5x_ru.models.stepper import TransformerStepper
-from t5x_ru.models.transformer import Transformer
+from t5x_ru.models.families import FAMILIES
+from t5x_ru.models.interface import Network
 from t5x_ru.sharding import shard_count
 from t5x_ru.stages import Stages, spread_rows
 from t5x_ru.storage import cache_home
@@ -55,7 +55,7 @@ def cache_compiled_programs() -> None:
 
 class Runner:
     def __init__(
-        self, model: Transformer, mesh: jax.sharding.Mesh, compute: Compute, scorer: Transformer | None = None
+        self, model: Network, mesh: jax.sharding.Mesh, compute: Compute, scorer: Network | None = None
     ) -> None:
         """Takes `model` over, and puts it in its decoding form.
 
@@ -65,8 +65,7 @@ class Runner:
         self._mesh, self._compute = mesh, compute
         self._weights = sum(weight.size for weight in jax.tree.leaves(model))
         with jax.set_mesh(mesh):
-            to_decoding_form(model, compute)
-        self._stepper = TransformerStepper(model, compute)
+            self._stepper = FAMILIES[model.config.family].stepper(model, compute)
         self._compiled: set[tuple] = set()
         release_freed_memory()
 
@@ -118,22 +117,26 @@ class Runner:
                     release_freed_memory()  # the compiler's
         return results
 
-    def log_probabilities(
-        self, examples: Sequence[Example], batch_size: int | None = None
-    ) -> list[Float[np.ndarray, "target"]]:
-        """The log-probability of each target token of each example."""
-        results = [np.empty(0)] * len(examples)
+    def scores(
+        self, examples: Sequence[Example], batch_size: int | None = None, alpha: float = 1.0
+    ) -> list[TokenScores]:
+        """Of each example's targets; or of its labels, if the examples have those in place of targets."""
+        results: dict[int, TokenScores] = {}
         batch_size = batch_size or (8 if self._compute.on_cpu else 32) * shard_count(self._mesh, "batch")
         for indices, rows, length in self._groups(
             [len(example[0]) for example in examples], lambda _: batch_size
         ):
-            lengths = Lengths(length, _bucket(max(len(examples[index][1]) for index in indices)))
-            batch = make_batch(_padded([[examples[index]] for index in indices], rows), lengths)
+            chosen = [examples[index] for index in indices]
+            room, labelled = _bucket(max(len(example[-1]) for example in chosen)), len(chosen[0]) > 2
+            lengths, masks = Lengths(length, 0 if labelled else room), room if labelled else 0
+            batch = make_batch(_padded([[example] for example in chosen], rows), lengths, masks)
             with jax.set_mesh(self._mesh):
-                scores = score_batch(self._scorer, spread_rows(batch, self._mesh), self._compute)
-            for index, row in zip(indices, hosts.collect(scores), strict=False):
-                results[index] = row[: len(examples[index][1])]
-        return results
+                scores = hosts.collect(
+                    score_batch(self._scorer, spread_rows(batch, self._mesh), self._compute, alpha)
+                )
+            for row, index in enumerate(indices):
+                results[index] = TokenScores(*(part[row, : len(examples[index][-1])] for part in scores))
+        return [results[index] for index in range(len(examples))]
 
     def _is_long(self, lengths: Sequence[int], options: DecodingOptions) -> bool:
         """Each token, read or written, meets about half the weights in two operations."""
@@ -163,11 +166,18 @@ class Runner:
             start += rows
 
 
-@functools.partial(jax.jit, static_argnames="compute")
-def score_batch(model: Transformer, batch: Batch, compute: Compute) -> Float[Array, "batch target"]:
-    """The log-probability of each target token."""
-    log_probabilities = jax.nn.log_softmax(model(batch, compute))
-    return jnp.take_along_axis(log_probabilities, batch.targets[..., None], axis=-1)[..., 0]
+@functools.partial(jax.jit, static_argnames=("compute", "alpha"))
+def score_batch(model: Network, batch: Batch, compute: Compute, alpha: float = 1.0) -> TokenScores:
+    prediction = model.predict(batch, compute)[0]
+    logits = prediction.logits()
+    log_probabilities = log_entmax(logits, alpha)
+    own, logit = (
+        jnp.take_along_axis(values, prediction.targets[..., None], axis=-1)[..., 0]
+        for values in (log_probabilities, logits)
+    )
+    loss = -own if alpha == 1 else smooth_maximum(logits, alpha) - logit
+    scores: Any = own, loss, jnp.exp(own) + (1 - jnp.exp(2 * log_probabilities).sum(-1)) / 2
+    return TokenScores(*scores)
 
 
 def _padded(rows: list[list[Any]], count: int) -> list[list[Any]]:

@@ -6,29 +6,32 @@ from pathlib import Path
 from t5x_ru.buckets import in_bucket, locate
 from t5x_ru.errors import UserError
 from t5x_ru.hub.download import download
-from t5x_ru.hub.families import complete_settings, read_config
+from t5x_ru.hub.families import FORMS, complete_settings, read_config
 from t5x_ru.hub.loading import CONFIG_FILE, open_hub_folder
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.storage import read_json
+from t5x_ru.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
     """Reads the configuration and the vocabulary. No code from the model is ever run."""
+    saved = open_start(model, revision)
+    if saved.lacks:
+        raise UserError(
+            f"{model} has no {saved.lacks}, so it cannot write; make it a summarizer with "
+            f"`t5x-ru finetune --init {model}`."
+        )
+    return saved
+
+
+def open_start(model: str | Path, revision: str | None = None) -> SavedModel:
+    """The same, of a model to train. That may lack a part, as BERT lacks a decoder."""
     path = locate(model)
     if not in_bucket(path) and not path.exists():
         return open_hub_folder(download(str(model), revision), str(model))
-    if (
-        revision is None
-        and not in_bucket(path)
-        and (path / CONFIG_FILE).is_file()
-        and not (path / "run.json").exists()
-    ):
-        return open_hub_folder(path, str(model))
-    from t5x_ru.training.run_folder import RunFolder  # Orbax takes a second to import
-
     if in_bucket(path) and not RunFolder.around(path):
         raise UserError(f"{model} is not a run folder, the only model read from a bucket; check the path.")
     if revision is not None:
@@ -39,6 +42,8 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
         if step is None and saved.training["step"] != run.checkpoints.steps()[-1]:
             log.info("Using %s, which scored better than the run's latest checkpoint.", saved.name)
         return saved
+    if (path / CONFIG_FILE).is_file():
+        return open_hub_folder(path, str(model))
     if (path / "parameters").is_dir():
         raise UserError(
             f"{model} is a checkpoint outside its run; put it back, or copy the whole run folder."
@@ -46,9 +51,11 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
     raise UserError(f"{model} is not a model; give a run folder, a folder with {CONFIG_FILE}, or a hub name.")
 
 
-def open_config(model: str, revision: str | None = None) -> ModelConfig:
-    """The model's shape. Of one on the hub, no weights are fetched."""
+def open_config(model: str, revision: str | None = None) -> tuple[ModelConfig, str | None]:
+    """The model's shape, and the part that it lacks. Of one on the hub, no weights are fetched."""
     if in_bucket(model) or locate(model).exists():
-        return open_model(model, revision).config
-    folder = download(model, revision, weights=False)
-    return read_config(complete_settings(read_json(folder / CONFIG_FILE), model), {})
+        saved = open_start(model, revision)
+        return saved.config, saved.lacks
+    settings = complete_settings(read_json(download(model, revision, weights=False) / CONFIG_FILE), model)
+    config = read_config(settings, {})
+    return config, FORMS[settings["model_type"]].weight_map(config).lacks

@@ -21,6 +21,9 @@ class SavedModel:
     max_input_tokens: int
     dtype: str = "float32"  # of the stored weights; they are always read as float32
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a run, for the model card
+    lacks: str | None = (
+        None  # a part that has no weights yet; its parameters and sizes have names that begin so
+    )
 
     def __post_init__(self) -> None:
         if self.vocabulary.rows_needed > self.config.vocab_size:
@@ -37,9 +40,14 @@ class SavedModel:
         decoding = {name: value for name, value in self.decoding.items() if name != "forced_bos_token_id"}
         return dataclasses.replace(self, config=config, vocabulary=vocabulary, decoding=decoding | opening)
 
+    def with_separator(self, separator: str) -> "SavedModel":
+        return dataclasses.replace(self, vocabulary=self.vocabulary.with_separator(separator))
+
 
 def structural_decoding(config: ModelConfig, vocabulary: Vocabulary) -> dict[str, Any]:
     """The decoding options that make a summary begin and end as training targets do."""
     opening = vocabulary.framing.targets.before
     first = {"forced_bos_token_id": opening[0]} if opening else {}
-    return {"decoder_start_token_id": config.start_id, "eos_token_id": vocabulary.eos_id} | first
+    # A search would often settle for the unknown word, which stands for so many.
+    known = {"bad_words_ids": [[vocabulary.unk_id]]} if vocabulary.extension else {}
+    return {"decoder_start_token_id": config.start_id, "eos_token_id": vocabulary.eos_id} | first | known

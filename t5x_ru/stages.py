@@ -13,10 +13,10 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from t5x_ru import hosts
 from t5x_ru.allocator import release_freed_memory
-from t5x_ru.decoding.interface import Hypotheses
+from t5x_ru.decoding.interface import Hypotheses, Prompt
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.search import Standing, begin, proceed
-from t5x_ru.models.stepper import TransformerStepper
+from t5x_ru.models.interface import Reader
 from t5x_ru.sharding import by_rows, shard_count, sharding_of
 
 _FIRST_ROOM = 32  # steps in the cache
@@ -29,7 +29,7 @@ _ENCODER_GRAIN = 64  # tokens
 class Stages:
     """Unless `thrifty`, there is one stage: more shapes take longer to compile than a short job saves."""
 
-    stepper: TransformerStepper
+    stepper: Reader
     mesh: jax.sharding.Mesh
     options: DecodingOptions
     thrifty: bool
@@ -50,7 +50,8 @@ class Stages:
         room, results, step = self._room_after(0), None, 0
         self._tidy()
         with jax.set_mesh(self.mesh):
-            rows = spread_rows((segments[:, 0] > 0, seeds), self.mesh)
+            prompt = _at_the_end(inputs, segments) if stepper.model.config.continues_input else None
+            rows = spread_rows((segments[:, 0] > 0, seeds, prompt), self.mesh)
             standing = _begin(stepper, self._read(inputs, segments), *rows, options, room)
         while True:
             self._require_wanted()
@@ -119,6 +120,13 @@ def spread_rows(arrays: Any, mesh: jax.sharding.Mesh) -> Any:
     )
 
 
+def _at_the_end(
+    inputs: Int[np.ndarray, "batch length"], segments: Int[np.ndarray, "batch length"]
+) -> Int[np.ndarray, "batch length"]:
+    """With the padding moved to the front, as -1."""
+    return np.take_along_axis(np.where(segments, inputs, -1), np.argsort(segments, kind="stable"), axis=1)
+
+
 @functools.partial(jax.jit, static_argnames="rows")
 def _widen(memory: Any, rows: int) -> Any:
     return jax.tree.map(lambda part: jnp.broadcast_to(part, (rows, *part.shape[1:])), memory)
@@ -135,19 +143,20 @@ def _put(memory: Any, part: Any, row: int) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("options", "room"), donate_argnames="memory")
 def _begin(
-    stepper: TransformerStepper,
+    stepper: Reader,
     memory: Any,
     wanted: Bool[Array, "batch"],
     seeds: UInt32[Array, "batch 2"],
+    prompt: Prompt | None,
     options: DecodingOptions,
     room: int,
 ) -> Standing:
-    return _placed(begin(stepper.start(memory, options.width, room), wanted, seeds, options))
+    return _placed(begin(stepper.start(memory, options.width, room), wanted, seeds, options, prompt))
 
 
 @functools.partial(jax.jit, static_argnames="options", donate_argnames="standing")
 def _proceed(
-    stepper: TransformerStepper, standing: Standing, options: DecodingOptions, room: int, fewest: int
+    stepper: Reader, standing: Standing, options: DecodingOptions, room: int, fewest: int
 ) -> tuple[Standing, Int[Array, "1"], Bool[Array, "batch"], Hypotheses]:
     standing = _placed(proceed(stepper, standing, options, room, fewest))
     return standing, standing.step[None], standing.search.live, standing.search.results(options)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from t5x_ru.decoding.options import DecodingOptions, resolve_options
+from t5x_ru.decoding.options import DecodingOptions, require_alpha, resolve_options
 from t5x_ru.errors import TruncationWarning, UserError, require_integer, require_number
+from t5x_ru.evaluation.likelihood import TokenScores, likelihood_of
 from t5x_ru.inference import Runner, cache_compiled_programs
 from t5x_ru.models.config import Compute
 from t5x_ru.models.parameters import assemble, parameter_shapes
@@ -55,6 +56,7 @@ class Summarizer:
         revision: str | None = None,
         src_lang: str | None = None,
         tgt_lang: str | None = None,
+        separator: str | None = None,
         dtype: str | None = None,
         mesh: dict[str, int] = DEFAULT_MESH,
     ) -> "Summarizer":
@@ -62,8 +64,10 @@ class Summarizer:
 
         `dtype` is "float32" or "bfloat16": by default the first on a CPU, the second on an accelerator.
         `src_lang` and `tgt_lang` are mBART's codes, such as "ru_RU"; by default the model's own.
+        `separator` is what a GPT reads between a text and its summary.
         """
         saved = open_model(model, revision)
+        saved = saved if separator is None else saved.with_separator(separator)
         return cls(saved.with_languages(src_lang, tgt_lang) if src_lang or tgt_lang else saved, dtype, mesh)
 
     def summarize(self, texts: Iterable[str], **options: Any) -> list[str]:
@@ -96,22 +100,40 @@ class Summarizer:
         require_integer("seed", seed, 0)
         require_number("seed", seed, below=2**32)
         texts = _cleaned("texts", texts)
-        inputs = self._inputs([text for text in texts if text], prefix, max_input_tokens)
+        filled = [text for text in texts if text]
+        inputs = self._inputs(filled, prefix, max_input_tokens, [resolved.steps] * len(filled))
         progress(len(texts) - len(inputs))
         found = iter(self._runner.generate(inputs, resolved, seed, progress, batch_size))
 
-        def candidate(tokens: list[int], score: float) -> Candidate:
+        def candidate(text: str, tokens: list[int], score: float) -> Candidate:
             forced = len(tokens) == resolved.steps and resolved.forced_eos_token_id is not None
             finished = tokens[-1] in resolved.eos_token_id and not forced
-            return Candidate(self.saved.vocabulary.decode(tokens), score, finished, tokens)
+            return Candidate(self.saved.vocabulary.decode(tokens, text), score, finished, tokens)
 
-        return [[candidate(*one) for one in next(found)] if text else [] for text in texts]
+        return [[candidate(text, *one) for one in next(found)] if text else [] for text in texts]
 
     def score(self, texts: Iterable[str], summaries: Iterable[str], **options: Any) -> list[float]:
         """The log-probability of each summary, end token included. Takes the options of `token_scores`."""
         return [sum(scores) for scores in self.token_scores(texts, summaries, **options)]
 
     def token_scores(
+        self, texts: Iterable[str], summaries: Iterable[str], **options: Any
+    ) -> list[list[float]]:
+        """The log-probability of each token of each summary. Summaries are never cut.
+
+        It takes `prefix`, `max_input_tokens`, `batch_size` and `entmax_alpha`. A token that entmax rules
+        out scores minus infinity.
+        """
+        return [one.log_probability.tolist() for one in self._scores(texts, summaries, **options)]
+
+    def likelihood(self, texts: Iterable[str], summaries: Iterable[str], **options: Any) -> dict[str, float]:
+        """Over all the summaries' tokens: `perplexity`, `epsilon_perplexity` with its best `epsilon`, and
+        `sparsemax_score`. Takes the options of `token_scores`."""
+        if not (scores := self._scores(texts, summaries, **options)):
+            raise UserError("There are no summaries to measure; give at least one.")
+        return likelihood_of(TokenScores.joined(scores), self.saved.config.vocab_size)
+
+    def _scores(
         self,
         texts: Iterable[str],
         summaries: Iterable[str],
@@ -119,12 +141,14 @@ class Summarizer:
         prefix: str | None = None,
         max_input_tokens: int | None = None,
         batch_size: int | None = None,
-        **unknown: Any,
-    ) -> list[list[float]]:
-        """The log-probability of each token of each summary. Summaries are never cut."""
-        if unknown:
+        **others: Any,
+    ) -> list[TokenScores]:
+        alpha = others.pop("entmax_alpha", self.saved.decoding.get("entmax_alpha"))
+        require_alpha("entmax_alpha", alpha := 1.0 if alpha is None else alpha)
+        if others:
             raise UserError(
-                f"Scoring has no option {min(unknown)}; it takes prefix, max_input_tokens and batch_size."
+                f"Scoring has no option {min(others)}; it takes prefix, max_input_tokens, batch_size and "
+                "entmax_alpha."
             )
         _require_batch_size(batch_size)
         texts, summaries = _cleaned("texts", texts), _cleaned("summaries", summaries)
@@ -133,21 +157,25 @@ class Summarizer:
                 f"There are {len(texts)} texts and {len(summaries)} summaries; give one for each."
             )
         vocabulary = self.saved.vocabulary
-        targets = [vocabulary.framing.targets.around(tokens) for tokens in vocabulary.encode_each(summaries)]
+        targets = [
+            vocabulary.framing.targets.around(tokens)
+            for tokens in vocabulary.encode_summaries(summaries, texts)
+        ]
         for index, tokens in enumerate(targets):
             self.saved.config.require_length(f"The length of summaries[{index}]", len(tokens))
-        examples = list(zip(self._inputs(texts, prefix, max_input_tokens), targets, strict=True))
-        return [row.tolist() for row in self._runner.log_probabilities(examples, batch_size)]
+        inputs = self._inputs(texts, prefix, max_input_tokens, [*map(len, targets)])
+        return self._runner.scores(list(zip(inputs, targets, strict=True)), batch_size, alpha)
 
     def options(self, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
         options = resolve_options(self.saved.decoding, given, self.saved.config.vocab_size)
-        self.saved.config.require_length("The limit on new tokens", options.steps)
+        self.saved.config.require_options(options, "The limit on new tokens")
         return options
 
     def _inputs(
-        self, texts: list[str], prefix: str | None, limit: int | None
+        self, texts: list[str], prefix: str | None, limit: int | None, written: list[int]
     ) -> list[Int[np.ndarray, "length"]]:
+        """With room for the tokens to be `written` after each."""
         prefix = self.saved.prefix if prefix is None else prefix
         limit = self.saved.max_input_tokens if limit is None else limit
         require_integer("max_input_tokens", limit, 2)
@@ -155,17 +183,19 @@ class Summarizer:
             raise UserError(f"prefix must be a string, not {prefix!r}.")
         frame = self.saved.vocabulary.framing.inputs
         self.saved.config.require_length("max_input_tokens", limit, frame.size + 1)
-        inputs, cut = [], 0
-        for tokens in self.saved.vocabulary.encode_each(texts, prefix):
-            inputs.append(frame.around(tokens, limit))
-            cut += len(tokens) + frame.size > limit
+        inputs, cut = [], []
+        for tokens, after in zip(self.saved.vocabulary.encode_documents(texts, prefix), written, strict=True):
+            room = self.saved.config.input_room(limit, after)
+            self.saved.config.require_length("The room for the text", room, frame.size + 1)
+            inputs.append(frame.around(tokens if tokens or frame.size else [self.saved.config.end_id], room))
+            cut += [room] * (len(tokens) + frame.size > room)
         self.saved.vocabulary.warn_of_unknown(inputs, "texts")
         if cut:
             ours = itertools.takewhile(
                 lambda frame: frame[0].f_code.co_filename == __file__,
                 traceback.walk_stack(inspect.currentframe()),
             )
-            warnings.warn(TruncationWarning(cut, len(texts), limit), stacklevel=len(list(ours)) + 1)
+            warnings.warn(TruncationWarning(len(cut), len(texts), max(cut)), stacklevel=len(list(ours)) + 1)
         return inputs
 
 

@@ -76,6 +76,11 @@ def source_files(
         raise UserError(
             f"The task {name} has steps after tokenize, which pretraining cannot keep; move them before it."
         )
+    if _cached_steps(task)[1] and vocabulary.reads_in_context:
+        raise UserError(
+            f"The task {name} has steps after tokenize, and this model tokenizes a text and its summary each "
+            "in its own way; move the steps before it."
+        )
     files = [
         SourceFile(
             ours, number, functools.partial(_documents, task, theirs, shard, vocabulary, contents.prefix)

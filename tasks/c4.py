@@ -97,5 +97,5 @@ _SOURCES = {
     ),
 }
 for _name, _source in _SOURCES.items():
-    for _objective in None, *OBJECTIVES:
+    for _objective in None, *(name for name, kind in OBJECTIVES.items() if not kind.needs_summaries):
         register(make_task(f"{_name}_{_objective or 'text'}", _source, False, _objective), _source.identity)

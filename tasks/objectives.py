@@ -12,7 +12,7 @@ import tensorflow as tf
 from t5x_ru.data.batch import Lengths
 from t5x_ru.data.cache import Block, Contents
 from t5x_ru.data.encoding import Document, encode, in_chunks
-from t5x_ru.data.views import Noising
+from t5x_ru.data.views import Noising, target_length
 from t5x_ru.errors import UserError
 from t5x_ru.objectives import make_objective
 from t5x_ru.objectives.marks import Marks
@@ -31,6 +31,10 @@ class ObjectiveStep:
     def __init__(self, name: str, **settings: Any) -> None:
         self.choice = {"name": name, **settings}
         self._objective = make_objective(self.choice)
+        if self._objective.needs_summaries:
+            raise UserError(
+                f"The objective {name} reads summaries; leave it out of the task, and name it in gin."
+            )
 
     def __call__(
         self,
@@ -45,7 +49,7 @@ class ObjectiveStep:
             )
         objective, vocabulary, given = self._objective, adapter.vocabulary, dict(sequence_length or {})
         framing = vocabulary.framing
-        derived = objective.target_room(given["inputs"] - framing.inputs.size) + framing.targets.size
+        derived = target_length(objective, framing, given["inputs"])
         lengths = Lengths(given["inputs"], given.get("targets", derived))
         # A seqio example has no place for the encoder's labels.
         if objective.masked_share:

@@ -127,7 +127,7 @@ def stand_in(tmp_path_factory):
     @functools.cache
     def folder_of(name):
         folder = tmp_path_factory.mktemp(name)
-        stand_ins.MAKERS[name](folder)
+        (stand_ins.MAKERS | stand_ins.OTHER_MAKERS)[name](folder)
         return folder
 
     return folder_of

@@ -1,6 +1,5 @@
 """What test_sharding.py measures in a process with simulated devices. It prints JSON."""
 
-import dataclasses
 import json
 import math
 import re
@@ -16,8 +15,7 @@ from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.search import begin, proceed
 from t5x_ru.inference import Runner
 from t5x_ru.models import kernels
-from t5x_ru.models.config import Compute, ModelConfig
-from t5x_ru.models.decoding_form import to_decoding_form
+from t5x_ru.models.config import Compute
 from t5x_ru.models.parameters import assemble, initialize, parameter_shapes
 from t5x_ru.models.stepper import TransformerStepper
 from t5x_ru.sharding import make_mesh, sharding_of
@@ -31,16 +29,24 @@ import tiny
 
 FAMILIES = {name: tiny.V1_1 | {"family": name} for name in ("mt5", "umt5")} | {"t5": {}}
 FAMILIES |= {name: tiny.BART | {"family": name} for name in ("bart", "mbart", "pegasus")}
+FAMILIES = {name: variant | {"num_heads": 8, "head_dim": 4} for name, variant in FAMILIES.items()}
+FAMILIES |= tiny.OTHERS | {"gpt2": tiny.GPT | {"num_heads": 8, "head_dim": 4}}
+FAMILIES["bertsum"] |= {"num_heads": 8, "head_dim": 4, "decoder_heads": 8}
 BEAMS = DecodingOptions(num_beams=3, max_new_tokens=8, no_repeat_ngram_size=2)
 
 
 def train(family, *shapes):
     """The first mesh is one device."""
-    config, lengths = tiny.config(**FAMILIES[family], num_heads=8, head_dim=4), Lengths(40, 20)
+    config, lengths = tiny.config(**FAMILIES[family]), Lengths(40, 20)
     optimizer, found = "adafactor" if family == "t5" else "adamw", []
     for shape in [None, *map(json.loads, shapes)]:
         mesh = make_mesh(shape) if shape else make_mesh(devices=jax.devices()[:1])
-        if shape and family in ("mt5", "pegasus"):  # as long rows and a large vocabulary go
+        if shape and family in (
+            "mt5",
+            "pegasus",
+            "gpt2",
+            "pointer_generator",
+        ):  # as long rows and a large vocabulary go
             kernels.MOST_PAIRS, kernels.QUERY_BLOCK, loss.MOST_LOGITS = 0, 16, 8 * config.padded_vocab_size
         trainer = Trainer(config, mesh, Compute(), Optimizer(optimizer, config), max_gradient_norm=1.0)
         state, losses = trainer.start(initialize(config, 0, trainer.shapes.parameters)), []
@@ -89,8 +95,7 @@ def staged(shape):
 
 
 def xxl(shape):
-    architecture = read_request(["models/t5_1_1_xxl.gin"]).new_architecture()
-    config = ModelConfig(**dataclasses.asdict(architecture), vocab_size=32128, start_id=0, end_id=1, pad_id=0)
+    config = read_request(["models/t5_1_1_xxl.gin"]).new_config(32128)
     mesh, compute, lengths = (
         make_mesh(json.loads(shape)),
         Compute("bfloat16", remat="full"),
@@ -104,8 +109,7 @@ def xxl(shape):
     ]
 
     def whole_search(parameters, inputs, segments, seeds):
-        to_decoding_form(model := assemble(config, parameters), compute)
-        stepper = TransformerStepper(model, compute)
+        stepper = TransformerStepper(assemble(config, parameters), compute)
         cache = stepper.start(stepper.read(inputs, segments), BEAMS.width, BEAMS.steps)
         return proceed(stepper, begin(cache, segments[:, 0] > 0, seeds, BEAMS), BEAMS, BEAMS.steps).search
 

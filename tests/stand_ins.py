@@ -41,11 +41,11 @@ def write(folder, name, **settings):
     )
 
 
-def save_model(folder, kind, untied=False, as_bin=False, **settings):
+def save_model(folder, kind, untied=False, as_bin=False, task="Seq2SeqLM", **settings):
     """Biases and norms are random too, so that none can be dropped unseen."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
-    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
     if untied:
         model.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(model.lm_head.weight))
     for name, tensor in model.state_dict().items():
@@ -162,6 +162,32 @@ def fred_t5(folder):
     )
 
 
+def rugpt3(folder):
+    sizes = {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 160, "vocab_size": 907}
+    save_model(
+        folder, "gpt2", as_bin=True, task="CausalLM", bos_token_id=1, eos_token_id=2, pad_token_id=0, **sizes
+    )
+    merges = tokenizers.ByteLevelBPETokenizer()
+    roles = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    merges.train_from_iterator(
+        corpus(), vocab_size=900, special_tokens=[*roles.values()], show_progress=False
+    )
+    merges.save_model(str(folder))
+    write(folder, "tokenizer_config.json", **roles)
+
+
+def rubert(folder):
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 48}
+    save_model(
+        folder, "bert", as_bin=True, task="PreTraining", vocab_size=900, max_position_embeddings=128, **sizes
+    )
+    words = tokenizers.BertWordPieceTokenizer(lowercase=False)
+    words.train_from_iterator(corpus(), vocab_size=900, show_progress=False)
+    words.save_model(str(folder))
+    write(folder, "tokenizer_config.json", do_lower_case=False)
+
+
+OTHER_MAKERS = {"rugpt3": rugpt3, "rubert": rubert}  # these are no encoder-decoders
 MAKERS = {
     maker.__name__: maker
     for maker in (

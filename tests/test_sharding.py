@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from t5x_ru.models.families import FAMILIES
 from t5x_ru.sharding import adapt_mesh, arrange, mesh_sizes
 
 MESHES = [{"data": 8}, {"fsdp": 8}, {"tensor": 8}, {"data": 2, "fsdp": 2, "tensor": 2}]
@@ -22,7 +23,7 @@ def measure(devices, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["t5", "mt5", "umt5", "bart", "mbart", "pegasus"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_mesh_follows_one_device_and_holds_what_plan_says(family):
     single, *others = measure(8, "train", family, *map(json.dumps, MESHES))
     assert single["losses"][-1] < single["losses"][0]

@@ -5,16 +5,21 @@ import json
 
 import numpy as np
 
-from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.families import make_config
 
 SIZES = dict(embed_dim=32, mlp_dim=64, num_heads=4, head_dim=8, encoder_layers=2, decoder_layers=2)  # noqa: C408
 MICRO = [f"--gin.Architecture.{name}={size}" for name, size in SIZES.items()]
 V1_1 = {"activation": "gelu_tanh", "gated": True, "tie_embeddings": False, "scale_output": False}
 BART = {"family": "bart", "activation": "gelu", "scale_output": False, "norm_epsilon": 1e-5}
+GPT = {"family": "gpt2", "encoder_layers": 0}
+BERTSUM = {"family": "bertsum", "decoder_heads": 2, "decoder_mlp_dim": 48, "start_id": 2}
+POINTER = {"family": "pointer_generator", "unknown_id": 2, "extension_start": 40, "extension_stop": 50}
+OTHERS = {variant["family"]: variant for variant in (GPT, BERTSUM, POINTER)}
 
 
 def config(**changes):
-    return ModelConfig(**SIZES | {"vocab_size": 50, "start_id": 0, "end_id": 1, "pad_id": 0} | changes)
+    sizes = {"embed_dim": 16, "hidden_dim": 24} if changes.get("family") == "pointer_generator" else SIZES
+    return make_config(**sizes | {"vocab_size": 50, "start_id": 0, "end_id": 1, "pad_id": 0} | changes)
 
 
 def sequences(seed, count, longest, vocab_size=50):

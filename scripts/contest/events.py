@@ -79,7 +79,7 @@ def finetuning(setting: Setting) -> Event:
 
     rows = 8 if setting.platform == "cpu" else 32
     folder, inputs = _inputs(setting, T5_SMALL, 5 * rows)
-    examples, config = work.with_leads(inputs), open_config(str(folder))
+    examples, config = work.with_leads(inputs), open_config(str(folder))[0]
     sizes = sizes_of(examples)
     lengths = packing_lengths(sizes, fitting_lengths(sizes, 0, config), config, {})
     packed = pack(sizes, lengths)
@@ -165,4 +165,4 @@ def _row_flops(folder: Path, lengths: Lengths) -> int:
 def _config(folder: Path) -> Any:
     from t5x_ru.opening import open_config
 
-    return open_config(str(folder))
+    return open_config(str(folder))[0]

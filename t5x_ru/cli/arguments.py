@@ -53,6 +53,14 @@ def add_languages(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--tgt-lang", metavar="CODE", help="mBART's code for the summaries")
 
 
+def add_separator(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--separator",
+        metavar="TEXT",
+        help="what a GPT reads after the text (default: its own, else a line 'TL;DR:')",
+    )
+
+
 def add_revision(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of a hub model")
 

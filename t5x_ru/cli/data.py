@@ -71,9 +71,9 @@ def cache(options: argparse.Namespace) -> None:
     if options.init is None:
         vocabulary, prefix = Vocabulary.load(options.vocab), ""
     else:
-        from t5x_ru.opening import open_model
+        from t5x_ru.opening import open_start
 
-        saved = open_model(options.init, options.revision)
+        saved = open_start(options.init, options.revision)
         vocabulary, prefix = saved.vocabulary, saved.prefix
     prefix = prefix if options.prefix is None else options.prefix
     source = arguments.source_of(options)

@@ -17,7 +17,7 @@ from t5x_ru.cli.arguments import (
     positive,
     source_of,
 )
-from t5x_ru.cli.generation import add_generation, generator
+from t5x_ru.cli.generation import add_generation, generator, likelihood, load
 from t5x_ru.errors import UserError, require_choice
 
 if TYPE_CHECKING:
@@ -54,6 +54,9 @@ def register(commands: Commands) -> None:
         "--split", metavar="NAME", help="default: test, else validation; a lone file is taken whole"
     )
     parser.add_argument("--limit", type=positive, metavar="N", help="score only the first N examples")
+    parser.add_argument(
+        "--likelihood", action="store_true", help="also give a model's perplexities and sparsemax score"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--report",
@@ -103,6 +106,8 @@ def _check(options: argparse.Namespace) -> None:
 
     if not options.systems:
         raise UserError("Say what to score with --model, --predictions or --baseline.")
+    if options.likelihood and all(kind != "model" for kind, _ in options.systems):
+        raise UserError("--likelihood measures a model; give --model, or leave it out.")
     for kind, name in options.systems:
         if kind == "baseline":
             require_choice("--baseline", name, BASELINES)
@@ -131,7 +136,8 @@ def _examples(pairs: list[tuple[str, str]], source: str, limit: int | None) -> "
 def _model(name: str, examples: "Examples", options: argparse.Namespace) -> "System":
     from t5x_ru.evaluation.study import System
 
-    with generator(name, options, len(examples.rows), ["source_field", "target_field"]) as generate:
+    model = load(name, options, ["source_field", "target_field"])
+    with generator(model, options, len(examples.rows)) as generate:
         summaries = [candidates[0].text if candidates else "" for candidates in generate(examples.texts)]
     lines = []
     if options.report:
@@ -139,7 +145,8 @@ def _model(name: str, examples: "Examples", options: argparse.Namespace) -> "Sys
         from t5x_ru.training.run_folder import RunFolder
 
         lines = read_log(around[0].path) if (around := RunFolder.around(locate(name))) else []
-    return System(name, examples, summaries, log_lines=lines)
+    fit = likelihood(model, options, examples.texts, examples.references)
+    return System(name, examples, summaries, log_lines=lines, likelihood=fit)
 
 
 def _print(found: dict[str, Any], systems: list["System"]) -> None:
@@ -163,6 +170,13 @@ def _print(found: dict[str, Any], systems: list["System"]) -> None:
     line("", [*names, "reference"])
     for trait in found["reference"]:
         line(trait, (f"{one[trait]:6.2f}" for one in [*each, found["reference"]]))
+    if measures := next(filter(None, (system.likelihood for system in systems)), None):
+        print()
+        for measure in measures:
+            line(
+                measure,
+                (f"{system.likelihood[measure]:6.4g}" if system.likelihood else "" for system in systems),
+            )
     for comparison, other in zip(found.get("comparisons", ()), names[1:], strict=True):
         print(f"\n{names[0]} minus {other}")
         for metric in "rouge1", "rouge2", "rougeL", "bleu", "chrf":

@@ -11,13 +11,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from t5x_ru.cli.arguments import add_languages, add_revision, given, positive
+from t5x_ru.cli.arguments import add_languages, add_revision, add_separator, given, positive
 from t5x_ru.cli.cluster import add_cluster
 from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
 from t5x_ru.errors import TruncationWarning
 
 if TYPE_CHECKING:
-    from t5x_ru.summarizer import Candidate
+    from t5x_ru.summarizer import Candidate, Summarizer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
     add_revision(group)
     add_languages(group)
+    add_separator(group)
     group.add_argument(
         "--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16"
     )
@@ -42,7 +43,8 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--seed", type=int, metavar="N", help="for sampling")
     group = parser.add_argument_group(
-        "decoding", "As in transformers. The defaults are the model's own; null switches one off."
+        "decoding",
+        "As in transformers, but for entmax and uid. Defaults are the model's own; null switches one off.",
     )
     for field in dataclasses.fields(DecodingOptions):
         flag = "--" + field.name.replace("_", "-")
@@ -63,18 +65,15 @@ def complete_switches(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-@contextlib.contextmanager
-def generator(
-    name: str, options: argparse.Namespace, total: int, fields: Sequence[str] = ()
-) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
-    """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
+def load(name: str, options: argparse.Namespace, fields: Sequence[str] = ()) -> "Summarizer":
     from t5x_ru import hosts
-    from t5x_ru.progress import progress_bar
     from t5x_ru.summarizer import Summarizer
 
     with hosts.together():
-        choices = given(options, "revision", "src_lang", "tgt_lang", "dtype", "mesh")
+        choices = given(options, "revision", "src_lang", "tgt_lang", "separator", "dtype", "mesh")
         model = Summarizer.load(name, **choices)
+    if model.saved.training.get("objectives") == ["extraction"]:
+        log.warning("%s has learnt only to pick sentences; to have it write, fine-tune it with --init.", name)
     for field, usual in ("source_field", "text"), ("target_field", "summary"):
         trained = model.saved.training.get(field, usual)
         if field in fields and getattr(options, field) is None and trained != usual:
@@ -82,7 +81,30 @@ def generator(
             log.warning(
                 "The model was trained on the field %r, and this reads %r; see --%s.", trained, usual, flag
             )
-    decoding = {name: value for name, value in vars(options).items() if name in OPTION_NAMES}
+    return model
+
+
+def likelihood(
+    model: "Summarizer", options: argparse.Namespace, texts: Sequence[str], summaries: Sequence[str]
+) -> dict[str, float]:
+    """It is measured if it is asked for, or if the model decodes with entmax."""
+    alpha = model.options(**_decoding(options)).entmax_alpha
+    if alpha == 1 and not options.likelihood:
+        return {}
+    with warnings.catch_warnings(
+        action="ignore", category=TruncationWarning
+    ):  # summarizing has told of those
+        return model.likelihood(texts, summaries, entmax_alpha=alpha, **given(options, *_CALL_OPTIONS[:-1]))
+
+
+@contextlib.contextmanager
+def generator(
+    model: "Summarizer", options: argparse.Namespace, total: int
+) -> Iterator[Callable[[Sequence[str]], list[list["Candidate"]]]]:
+    """Yields a function from texts to their candidates. At the end it says what was cut, over all calls."""
+    from t5x_ru.progress import progress_bar
+
+    decoding = _decoding(options)
     resolved = model.options(**decoding)
     steps = resolved.steps
     if not resolved.do_sample and decoding.keys() & {"temperature", "top_k", "top_p"}:
@@ -116,6 +138,10 @@ def generator(
             total,
             steps,
         )
+
+
+def _decoding(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in OPTION_NAMES}
 
 
 def _mesh(text: str) -> dict[str, int]:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, add_layout, layout_of
-from t5x_ru.cli.generation import add_generation, generator
+from t5x_ru.cli.generation import add_generation, generator, load
 from t5x_ru.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _summarize_text(path: Path, options: argparse.Namespace) -> None:
         text = file.whole().strip()
     if not text:
         raise UserError(f"{name} is empty; give a text to summarize.")
-    with generator(options.model, options, 1) as generate:
+    with generator(load(options.model, options), options, 1) as generate:
         (candidates,) = generate([text])
     print("\n".join(candidate.text for candidate in candidates))
 
@@ -72,7 +72,7 @@ def _summarize_rows(paths: list[Path], options: argparse.Namespace) -> None:
     if filled[False]:
         log.warning("%d of %d rows have no text, and get an empty prediction.", filled[False], filled.total())
     rows = read_rows(paths, layout)
-    with generator(options.model, options, filled.total(), ["source_field"]) as generate:
+    with generator(load(options.model, options, ["source_field"]), options, filled.total()) as generate:
         while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
             found = generate([row.text(layout.source_field) for row in chunk])
             for row, candidates in zip(chunk, found, strict=True):

@@ -12,6 +12,7 @@ from t5x_ru.cli.arguments import (
     add_command,
     add_languages,
     add_revision,
+    add_separator,
     add_source,
     given,
     positive,
@@ -38,6 +39,7 @@ _MACROS = {
     "revision": "REVISION",
     "src_lang": "SRC_LANG",
     "tgt_lang": "TGT_LANG",
+    "separator": "SEPARATOR",
     "out": "MODEL_DIR",
     "steps": "TRAIN_STEPS",
     "epochs": "EPOCHS",
@@ -76,6 +78,7 @@ def add_run(parser: argparse.ArgumentParser, epochs: str, trains: bool = True) -
     start.add_argument("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
     add_revision(parser)
     add_languages(parser)
+    add_separator(parser)
     parser.add_argument("--out", metavar="DIR", help="the run folder; may be gs://BUCKET/FOLDER")
     length = parser.add_mutually_exclusive_group()
     length.add_argument(

@@ -22,10 +22,16 @@ def register(commands: Commands) -> None:
     actions = add_command(commands, "vocab", "make or trim a vocabulary").add_subparsers(
         metavar="ACTION", required=True
     )
-    parser = add_command(actions, "train", "train a SentencePiece vocabulary on the training split", train)
+    parser = add_command(actions, "train", "train a vocabulary on the training split", train)
     add_source(parser)
     parser.add_argument(
         "--size", type=positive, default=32_000, metavar="N", help="ids in all (default: 32000)"
+    )
+    parser.add_argument(
+        "--kind",
+        choices=["unigram", "word"],
+        default="unigram",
+        help="SentencePiece's pieces (default), or the pointer-generator's whole words",
     )
     parser.add_argument("--out", required=True, type=local_path, metavar="FILE")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
@@ -46,13 +52,15 @@ def train(options: argparse.Namespace) -> None:
     from t5x_ru.storage import write_file
     from t5x_ru.text.vocabulary import Vocabulary
     from t5x_ru.text.vocabulary_training import train_vocabulary
+    from t5x_ru.text.word_vocabulary import train_words
 
     out = options.out.expanduser()
     if out.is_dir():
         raise UserError(f"{out} is a folder; give a file name for --out, such as vocab.model.")
     if out.exists() and not options.overwrite:
         raise UserError(f"{out} already exists; choose a new file, or replace it with --overwrite.")
-    write_file(out, train_vocabulary(source_of(options).training_texts(), options.size))
+    learn = train_words if options.kind == "word" else train_vocabulary
+    write_file(out, learn(source_of(options).training_texts(), options.size))
     log.info("Wrote a vocabulary of %d ids to %s.", Vocabulary.load(out).size, out)
 
 
@@ -60,16 +68,16 @@ def trim(options: argparse.Namespace) -> None:
     from t5x_ru.hub import trimming
     from t5x_ru.hub.export import export
     from t5x_ru.models.parameters import count_parameters
-    from t5x_ru.opening import open_model
+    from t5x_ru.opening import open_start
     from t5x_ru.storage import is_vacant
 
     out, texts = options.out.expanduser(), source_of(options).training_texts()
     if not is_vacant(out):
         raise UserError(f"{out} already exists; choose a new folder for the trimmed model.")
-    whole = open_model(options.model, options.revision)
+    whole = open_start(options.model, options.revision)
     trimmed = trimming.trim(whole, texts, options.size)
     export(trimmed, out)
-    before, after = (count_parameters(model.config) for model in (whole, trimmed))
+    before, after = (count_parameters(model.config, model.lacks) for model in (whole, trimmed))
     print(f"Pieces: {whole.vocabulary.size:,} -> {trimmed.vocabulary.size:,}")
     saving = f"{1 - after / before:.0%} saved, {(before - after) * 4e-6:,.1f} MB in float32"
     print(f"Parameters: {before:,} -> {after:,} ({saving})")

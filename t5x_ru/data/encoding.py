@@ -57,9 +57,9 @@ def encode(documents: list[Document], vocabulary: Vocabulary, contents: Contents
         inputs = [ids for ids, _ in located]
         analyses = [analyse(text, starts) for text, (_, starts) in zip(texts, located, strict=True)]
     else:
-        inputs = list(vocabulary.encode_each(texts, contents.prefix))
+        inputs = list(vocabulary.encode_documents(texts, contents.prefix))
     if contents.summaries and not given:
-        targets = list(vocabulary.encode_each(document.summary for document in kept))
+        targets = [*vocabulary.encode_summaries([document.summary for document in kept], texts)]
     counts = [len(sentences) for sentences, _ in analyses] or [0] * len(kept)
     arrays = {
         "inputs": _joined(inputs),

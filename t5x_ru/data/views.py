@@ -14,7 +14,7 @@ from t5x_ru.objectives.marks import Marks
 from t5x_ru.objectives.passages import Outline, Passage
 from t5x_ru.text.framing import Framing
 
-Keys = Int[np.ndarray, "examples 4"]  # two ranges of a shard's arrays
+Keys = Int[np.ndarray, "examples bounds"]  # ranges of a shard's arrays
 Sizes = Int[np.ndarray, "examples 2"]
 _NOTHING = np.zeros(0, int)
 
@@ -49,28 +49,25 @@ class Pairs:
         return self.framing.around((inputs, targets), self.lengths)
 
 
-@dataclasses.dataclass(frozen=True)
+def target_length(objective: Objective, framing: Framing, inputs: int) -> int:
+    """That which suits an input length, special tokens counted."""
+    frames = objective.frames(framing)
+    return objective.target_room(inputs - frames.inputs.size) + frames.targets.size
+
+
 class Noising:
-    framing: Framing
-    lengths: Lengths
-    objective: Objective
-    marks: Marks
-
-    def __post_init__(self) -> None:
-        if min(self.room) < 4:
+    def __init__(self, framing: Framing, lengths: Lengths, objective: Objective, marks: Marks) -> None:
+        self.framing, self.lengths = objective.frames(framing), Lengths(*objective.row(*lengths))
+        self.objective, self.marks = objective, marks
+        self.room = Room(*np.subtract(self.lengths, self.framing.sizes).tolist())
+        if any(room < 4 for room, length in zip(self.room, self.lengths, strict=True) if length):
             raise UserError(
-                f"TASK_FEATURE_LENGTHS {self.lengths._asdict()} is too short to pretrain with; raise it."
+                f"TASK_FEATURE_LENGTHS {lengths._asdict()} is too short to pretrain with; raise it."
             )
-        self.objective.check(self.room, self.marks)
-
-    @property
-    def room(self) -> Room:
-        return Room(
-            self.lengths.inputs - self.framing.inputs.size, self.lengths.targets - self.framing.targets.size
-        )
+        objective.check(self.room, marks)
 
     def survey(self, block: Block) -> tuple[Keys, Sizes]:
-        documents, _, sentences = block.ends().T
+        documents, _, sentences = (ends := block.ends()).T
         bounds = (
             block.shard.read("sentences", sentences[0], sentences[-1] + 1)[:, 0]
             if self.objective.needs_sentences
@@ -81,16 +78,23 @@ class Noising:
             np.searchsorted(bounds, spans[:, 0], "right") - 1,
             np.searchsorted(bounds, spans[:, 1]) + 1,
         ]
-        return np.column_stack([spans, *(sentences[0] + touched)]), sizes + self.framing.sizes
+        owners = np.searchsorted(documents, spans[:, 0], "right") - 1
+        keys = [spans, *(sentences[0] + touched), ends[owners, :2], ends[owners + 1, :2]]
+        return np.column_stack(keys), sizes + self.framing.sizes
 
     def example(self, shard: Shard, key: list[int], seed: list[int]) -> Example:
-        start, stop, first, end = key
-        passage = Passage(self.marks.disarm(shard.read("inputs", start, stop)), _NOTHING, _NOTHING, _NOTHING)
+        start, stop, first, end, text_start, summary_start, text_stop, summary_stop = key
+        tokens, edges = (
+            self.marks.disarm(shard.read("inputs", start, stop)),
+            (start == text_start, stop == text_stop),
+        )
+        passage = Passage(tokens, _NOTHING, _NOTHING, _NOTHING, *edges)
         if self.objective.needs_sentences:
             bounds, words = shard.read("sentences", first, end).T
-            passage = Passage(
-                passage.tokens, bounds - start, shard.read("stems", words[0], words[-1]), words - words[0]
-            )
+            stems = shard.read("stems", words[0], words[-1])
+            passage = Passage(tokens, bounds - start, stems, words - words[0], *edges)
+        if self.objective.needs_summaries:
+            passage = passage._replace(summary=shard.read("targets", summary_start, summary_stop))
         inputs, targets, masked = self.objective(passage, self.room, self.marks, np.random.default_rng(seed))
         framed = self.framing.inputs.around(inputs), self.framing.targets.around(targets)
         return (

@@ -31,13 +31,20 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch candidates"]
 
 
-def empty_history(rows: int, options: DecodingOptions) -> Int[Array, "batch beams steps+1"]:
-    """The start token, then -1 where nothing is written yet. Step N reads place N and writes N + 1."""
-    return (
-        jnp.full((rows, options.width, options.steps + 1), -1, jnp.int32)
-        .at[..., 0]
-        .set(options.decoder_start_token_id)
-    )
+Prompt = Int[Array, "batch prompt"]  # what each summary goes on from, with -1 before it as padding
+
+
+def empty_history(prompt: Prompt, options: DecodingOptions) -> Int[Array, "batch beams prompt+steps"]:
+    """The prompt, which rules see as they do in transformers; then -1 where nothing is written yet."""
+    history = jnp.pad(prompt, ((0, 0), (0, options.steps)), constant_values=-1)
+    return jnp.repeat(history[:, None], options.width, axis=1)
+
+
+def place_of(
+    step: Int[Array, ""], history: Int[Array, "... places"], options: DecodingOptions
+) -> Int[Array, ""]:
+    """Where a step writes its token. It reads the one before."""
+    return history.shape[-1] - options.steps + step
 
 
 def is_end(tokens: Int[Array, "*shape"], options: DecodingOptions) -> Bool[Array, "*shape"]:

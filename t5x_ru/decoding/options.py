@@ -29,6 +29,11 @@ def _option(default: Any, description: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": description})
 
 
+def _addition(default: Any, description: str) -> Any:
+    """One that `repr` leaves out. Stored runs know their validation by that, so it must not change."""
+    return dataclasses.field(default=default, metadata={"help": description}, repr=False)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
     num_beams: int = _option(1, "beams of the search; 1 is greedy")
@@ -53,6 +58,12 @@ class DecodingOptions:
     forced_eos_token_id: int | None = _option(None, "id that is written last when the length runs out")
     decoder_start_token_id: int = _option(0, "id that the decoder starts from")
     eos_token_id: tuple[int, ...] = _option((1,), "id, or list of ids, that ends a summary")
+    entmax_alpha: float = _addition(1.0, "above 1, entmax in place of softmax: 1.5, or 2 for sparsemax")
+    uid_greedy: float = _addition(0.0, "weight of the squared gaps to each step's least surprisal")
+    uid_variance: float = _addition(0.0, "weight of the variance of the surprisals")
+    uid_local_consistency: float = _addition(0.0, "weight of the mean squared change in surprisal")
+    uid_max: float = _addition(0.0, "weight of the largest surprisal")
+    uid_squared: float = _addition(0.0, "weight of the squared surprisals")
 
     def __post_init__(self) -> None:
         least = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": 2}
@@ -74,6 +85,11 @@ class DecodingOptions:
         if self.num_return_sequences > self.num_beams and not (self.do_sample and self.num_beams == 1):
             remedy = "raise num_beams" + ", or set it to 1 to sample each on its own" * self.do_sample
             raise UserError(f"{self.num_return_sequences} candidates need as many beams; {remedy}.")
+        require_alpha("entmax_alpha", self.entmax_alpha)
+        for name in _REGULARISERS:
+            require_number(name, getattr(self, name), below=1e6)
+        if self.regularisers and self.do_sample:
+            raise UserError(f"{min(self.regularisers)} guides a search; leave it out, or do_sample.")
         if self.steps > MAX_STEPS or self.width > MAX_BEAMS:
             raise UserError(f"The limits are {MAX_STEPS} new tokens and {MAX_BEAMS} beams; ask for fewer.")
 
@@ -91,12 +107,30 @@ class DecodingOptions:
         """The sequences that grow side by side for each document."""
         return max(self.num_beams, self.num_return_sequences)
 
+    @property
+    def regularisers(self) -> dict[str, float]:
+        """The weights that are not 0."""
+        return {name: weight for name in _REGULARISERS if (weight := getattr(self, name))}
+
+    @property
+    def own(self) -> dict[str, Any]:
+        """The options in force that transformers lacks."""
+        names = ("length_normalization", "entmax_alpha", *_REGULARISERS)
+        return {name: value for name in names if (value := getattr(self, name)) != getattr(type(self), name)}
+
     def length_divisor(self, length: Any) -> Any:
         """What the log-probability of a sequence of `length` tokens is divided by to give its score."""
         return ((5 + length) / 6 if self.length_normalization == "t5x" else length) ** self.length_penalty
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(DecodingOptions))
+_REGULARISERS = tuple(name for name in OPTION_NAMES if name.startswith("uid_"))
+
+
+def require_alpha(name: str, value: Any) -> None:
+    require_number(name, value)
+    if not 1 <= value <= 2:
+        raise UserError(f"{name} must be from 1 (softmax) to 2 (sparsemax), not {value!r}.")
 
 
 def resolve_options(

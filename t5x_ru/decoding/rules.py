@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_ru.decoding.entmax import log_entmax
+from t5x_ru.decoding.interface import place_of
 from t5x_ru.decoding.largest import top_k
 from t5x_ru.decoding.options import DecodingOptions
 
@@ -34,7 +36,7 @@ def block_repeated_ngrams(scores: Scores, history: History, step: Step, options:
     if not size or starts <= 0:
         return scores
     ngrams = jnp.stack([history[:, offset : offset + starts] for offset in range(size)], axis=-1)
-    repeats = (ngrams[..., :-1] == _latest(history, step, size - 1)[:, None]).all(-1)
+    repeats = (ngrams[..., :-1] == _latest(history, step, size - 1, options)[:, None]).all(-1)
     return _put(scores, ngrams[..., -1], repeats & (ngrams[..., -1] >= 0), -jnp.inf)
 
 
@@ -42,7 +44,7 @@ def block_bad_words(scores: Scores, history: History, step: Step, options: Decod
     words = [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in options.eos_token_id]
     for size in sorted({len(word) for word in words}):
         alike = np.array([word for word in words if len(word) == size])
-        begun = (alike[:, :-1] == _latest(history, step, size - 1)[:, None]).all(-1)
+        begun = (alike[:, :-1] == _latest(history, step, size - 1, options)[:, None]).all(-1)
         scores = _put(scores, jnp.asarray(alike[:, -1]), begun, -jnp.inf)
     return scores
 
@@ -62,22 +64,9 @@ def force_tokens(scores: Scores, history: History, step: Step, options: Decoding
     return scores
 
 
-def narrow_for_sampling(scores: Scores, history: History, step: Step, options: DecodingOptions) -> Scores:
-    """Temperature, then top-k, then top-p (Holtzman et al., arXiv 1904.09751)."""
-    if not options.do_sample:
-        return scores
-    scores = scores / options.temperature
-    if not options.top_k and options.top_p == 1:
-        return scores
-    least = 1 if options.num_beams == 1 else 1 + len(options.eos_token_id)  # a beam needs a way to go on
-    vocab = scores.shape[1]
-    best, _ = top_k(scores, min(max(options.top_k or vocab, least), vocab))
-    scores = jnp.where(scores < best[:, -1:], -jnp.inf, scores)
-    if options.top_p == 1:
-        return scores
-    probabilities = jnp.exp(best - jax.nn.logsumexp(scores, axis=1, keepdims=True))
-    needed = (probabilities.cumsum(1) - probabilities < options.top_p).at[:, :least].set(True)
-    return jnp.where(scores < jnp.where(needed, best, jnp.inf).min(1, keepdims=True), -jnp.inf, scores)
+def sparsify(scores: Scores, history: History, step: Step, options: DecodingOptions) -> Scores:
+    """Entmax comes after the bans, so that some token always keeps a probability."""
+    return scores if options.entmax_alpha == 1 else log_entmax(scores, options.entmax_alpha)
 
 
 RULES: list[Callable[[Scores, History, Step, DecodingOptions], Scores]] = [
@@ -86,7 +75,7 @@ RULES: list[Callable[[Scores, History, Step, DecodingOptions], Scores]] = [
     block_bad_words,
     block_early_end,
     force_tokens,
-    narrow_for_sampling,
+    sparsify,
 ]
 
 
@@ -103,10 +92,32 @@ def apply_rules(
     return flat.reshape(scores.shape)
 
 
-def _latest(history: History, step: Step, count: int) -> Int[Array, "rows count"]:
+def narrow_for_sampling(
+    scores: Float[Array, "batch beams vocab"], options: DecodingOptions
+) -> Float[Array, "batch beams vocab"]:
+    """After the rules: temperature, then top-k, then top-p (Holtzman et al., arXiv 1904.09751)."""
+    return _narrow(jax.lax.collapse(scores, 0, 2), options).reshape(scores.shape)
+
+
+def _narrow(scores: Scores, options: DecodingOptions) -> Scores:
+    scores = scores / options.temperature
+    if not options.top_k and options.top_p == 1:
+        return scores
+    least = 1 if options.num_beams == 1 else 1 + len(options.eos_token_id)  # a beam needs a way to go on
+    vocab = scores.shape[1]
+    best, _ = top_k(scores, min(max(options.top_k or vocab, least), vocab))
+    scores = jnp.where(scores < best[:, -1:], -jnp.inf, scores)
+    if options.top_p == 1:
+        return scores
+    probabilities = jnp.exp(best - jax.nn.logsumexp(scores, axis=1, keepdims=True))
+    needed = (probabilities.cumsum(1) - probabilities < options.top_p).at[:, :least].set(True)
+    return jnp.where(scores < jnp.where(needed, best, jnp.inf).min(1, keepdims=True), -jnp.inf, scores)
+
+
+def _latest(history: History, step: Step, count: int, options: DecodingOptions) -> Int[Array, "rows count"]:
     """The last `count` tokens. Places before the start hold a value that matches nothing."""
     padded = jnp.pad(history, ((0, 0), (count, 0)), constant_values=-2)
-    return jax.lax.dynamic_slice_in_dim(padded, step + 1, count, axis=1)
+    return jax.lax.dynamic_slice_in_dim(padded, place_of(step, history, options), count, axis=1)
 
 
 def _put(

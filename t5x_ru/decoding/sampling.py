@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from t5x_ru.decoding.interface import Hypotheses, Stepper, empty_history, is_end, select
+from t5x_ru.decoding.interface import Hypotheses, Prompt, Stepper, empty_history, is_end, place_of, select
 from t5x_ru.decoding.largest import top_k
 from t5x_ru.decoding.options import DecodingOptions
-from t5x_ru.decoding.rules import apply_rules
+from t5x_ru.decoding.rules import apply_rules, narrow_for_sampling
 
 
 def perturb(
@@ -22,19 +22,23 @@ def perturb(
 
 
 class Samples(NamedTuple):
-    """`options.width` sequences for each document. Scores are the model's own, before any rule."""
+    """`options.width` sequences for each document. Under softmax, scores are from before any rule."""
 
-    history: Int[Array, "batch samples steps+1"]
+    history: Int[Array, "batch samples places"]
     log_probabilities: Float[Array, "batch samples"]
     growing: Bool[Array, "batch samples"]
     seeds: UInt32[Array, "batch 2"]
 
     @classmethod
     def start(
-        cls, wanted: Bool[Array, "batch"], seeds: UInt32[Array, "batch 2"], options: DecodingOptions
+        cls,
+        prompt: Prompt,
+        wanted: Bool[Array, "batch"],
+        seeds: UInt32[Array, "batch 2"],
+        options: DecodingOptions,
     ) -> "Samples":
         growing = jnp.broadcast_to(wanted[:, None], (len(wanted), options.width))
-        return cls(empty_history(len(wanted), options), jnp.zeros(growing.shape), growing, seeds)
+        return cls(empty_history(prompt, options), jnp.zeros(growing.shape), growing, seeds)
 
     @property
     def live(self) -> Bool[Array, "batch"]:
@@ -43,20 +47,25 @@ class Samples(NamedTuple):
     def advance(
         self, stepper: Stepper, model: Any, step: Int[Array, ""], options: DecodingOptions
     ) -> tuple["Samples", Any]:
-        logits, model = stepper.step(model, jnp.maximum(self.history[..., step], 0), step)
-        scores = apply_rules(logits, self.history, step, options)
-        scores = perturb(scores, self.seeds, step) if options.do_sample else scores
+        place = place_of(step, self.history, options)
+        logits, model = stepper.step(model, jnp.maximum(self.history[..., place - 1], 0), step)
+        allowed = apply_rules(logits, self.history, step, options)
+        scores = (
+            perturb(narrow_for_sampling(allowed, options), self.seeds, step) if options.do_sample else allowed
+        )
         tokens = top_k(jax.lax.collapse(scores, 0, 2), 1)[1].reshape(self.growing.shape)
-        gains = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0] - jax.nn.logsumexp(logits, -1)
+        # Before the rules, entmax might give 0 to every token that they allow.
+        own = logits if options.entmax_alpha == 1 else allowed
+        gains = jnp.take_along_axis(own, tokens[..., None], axis=-1)[..., 0] - jax.nn.logsumexp(own, -1)
         return Samples(
-            self.history.at[..., step + 1].set(jnp.where(self.growing, tokens, -1)),
+            self.history.at[..., place].set(jnp.where(self.growing, tokens, -1)),
             self.log_probabilities + jnp.where(self.growing, gains, 0),
             self.growing & ~is_end(tokens, options),
             self.seeds,
         ), model
 
     def results(self, options: DecodingOptions) -> Hypotheses:
-        tokens = self.history[..., 1:]
+        tokens = self.history[..., -options.steps :]
         lengths = (tokens >= 0).sum(-1)
         scores = self.log_probabilities / options.length_divisor(jnp.maximum(lengths, 1).astype(jnp.float32))
         return select(Hypotheses(tokens, lengths, scores), jnp.argsort(-scores))

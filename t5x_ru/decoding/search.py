@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
 from t5x_ru.decoding.beam_search import Beams
-from t5x_ru.decoding.interface import Hypotheses, Stepper
+from t5x_ru.decoding.interface import Hypotheses, Prompt, Stepper
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.sampling import Samples
 
@@ -32,11 +32,17 @@ class Standing(NamedTuple):
 
 
 def begin(
-    model: Any, wanted: Bool[Array, "batch"], seeds: UInt32[Array, "batch 2"], options: DecodingOptions
+    model: Any,
+    wanted: Bool[Array, "batch"],
+    seeds: UInt32[Array, "batch 2"],
+    options: DecodingOptions,
+    prompt: Prompt | None = None,
 ) -> Standing:
-    """`seeds` matter only when sampling."""
-    kind = Beams if options.num_beams > 1 else Samples
-    return Standing(jnp.int32(0), kind.start(wanted, seeds, options), model)
+    """`seeds` matter only when sampling. Without a prompt, summaries go on from the start token."""
+    if prompt is None:
+        prompt = jnp.full((len(wanted), 1), options.decoder_start_token_id, jnp.int32)
+    kind = Beams if options.num_beams > 1 or options.regularisers else Samples
+    return Standing(jnp.int32(0), kind.start(prompt, wanted, seeds, options), model)
 
 
 def proceed(

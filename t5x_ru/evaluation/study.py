@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class System:
     summaries: Sequence[str]
     is_baseline: bool = False
     log_lines: Sequence[dict[str, Any]] = ()  # of the run that trained it
+    likelihood: dict[str, float] = dataclasses.field(default_factory=dict)  # of the references, to a model
 
     @functools.cached_property
     def tallies(self) -> dict[str, bootstrap.Tally]:
@@ -69,7 +71,9 @@ class System:
             }
             if any(lacking.values()):
                 unsupported.append({"row": row} | lacking)
+        finite = {name: value if math.isfinite(value) else None for name, value in self.likelihood.items()}
         return {
+            **({"likelihood": finite} if finite else {}),
             **{name: tally.score for name, tally in self.tallies.items()},
             **self.traits,
             "intervals": {name: tally.interval for name, tally in self.tallies.items()},

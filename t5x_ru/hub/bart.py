@@ -8,11 +8,11 @@ import numpy as np
 from t5x_ru.errors import UserError, require_integer
 from t5x_ru.hub.activations import our_activation, their_activation
 from t5x_ru.hub.tensors import Tensors
-from t5x_ru.hub.weights import WeightMap
-from t5x_ru.models.config import ModelConfig
+from t5x_ru.hub.weights import WeightMap, module_names
 from t5x_ru.models.parameters import Parameters
 from t5x_ru.models.positions import sinusoids
 from t5x_ru.models.styles import STYLES
+from t5x_ru.models.transformer_config import TransformerConfig
 
 # Our field: their keys, and the value that they assume where a file omits one.
 _FIELDS = {
@@ -59,7 +59,7 @@ def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, A
     )
 
 
-def write_architecture(config: ModelConfig) -> dict[str, Any]:
+def write_architecture(config: TransformerConfig) -> dict[str, Any]:
     return {
         "architectures": [f"{_CLASSES[config.family]}ForConditionalGeneration"],
         **{key: getattr(config, ours) for ours, (keys, _) in _FIELDS.items() for key in keys},
@@ -72,11 +72,11 @@ def write_architecture(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+def for_export(config: TransformerConfig, parameters: Parameters) -> tuple[TransformerConfig, Parameters]:
     return config, parameters
 
 
-def weight_map(config: ModelConfig) -> WeightMap:
+def weight_map(config: TransformerConfig) -> WeightMap:
     names = {"embedding.table": _EMBEDDING, "logits_bias": "final_logits_bias"}
     defaults = {"final_logits_bias": functools.partial(np.zeros, (1, config.vocab_size), np.float32)}
     for stack in "encoder", "decoder":
@@ -91,12 +91,7 @@ def weight_map(config: ModelConfig) -> WeightMap:
             norms[f"layers.{ours}_norm"] = f"{layer}.{theirs}_layer_norm"
             for matrix, short in ("query", "q"), ("key", "k"), ("value", "v"), ("output", "out"):
                 matrices[f"layers.{ours}.{matrix}"] = f"{layer}.{theirs}.{short}_proj"
-        for modules, weight in (norms, "scale"), (matrices, "kernel"):
-            for ours, theirs in modules.items():
-                names |= {
-                    f"{stack}.{ours}.{weight}": f"{theirs}.weight",
-                    f"{stack}.{ours}.bias": f"{theirs}.bias",
-                }
+        names |= {f"{stack}.{ours}": theirs for ours, theirs in module_names(norms, matrices).items()}
         names[f"{stack}.positions.table"] = positions = f"model.{stack}.embed_positions.weight"
         if config.style.positions == "sinusoidal":
             defaults[positions] = functools.partial(sinusoids, config)

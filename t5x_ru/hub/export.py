@@ -13,8 +13,8 @@ from jaxtyping import Float
 from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError, require_choice
-from t5x_ru.hub.families import FAMILIES, write_config
-from t5x_ru.hub.loading import CONFIG_FILE, GENERATION_FILE, OWN_SETTINGS, open_hub_folder
+from t5x_ru.hub.families import FORMS, model_type_of, write_config
+from t5x_ru.hub.loading import CONFIG_FILE, GENERATION_FILE, open_hub_folder
 from t5x_ru.hub.tensors import PYTORCH_FILES, SAFETENSORS_FILES, SHARD_BYTES, write_tensors
 from t5x_ru.hub.weights import their_tensors
 from t5x_ru.inference import score_batch
@@ -44,6 +44,12 @@ def export(
     `dtype` is by default that of the model's own files.
     """
     require_choice("dtype", dtype, [None, "float32", "bfloat16"])
+    model_type_of(saved.config, saved.lacks)
+    if saved.vocabulary.extension:
+        raise UserError(
+            "A word vocabulary has no Hugging Face form, as no tokenizer there numbers a document's own "
+            "words; train with pieces for a model to export."
+        )
     saved = dataclasses.replace(saved, dtype=dtype or saved.dtype)
     if is_vacant(out):
         with staged_folder(out) as folder:
@@ -66,11 +72,12 @@ def export(
 
 
 def _write(saved: SavedModel, folder: Path, shard_bytes: int) -> None:
-    if saved.decoding.get("length_normalization", "transformers") != "transformers":
-        log.warning("transformers lacks t5x's length penalty, so its beam search may choose other summaries.")
+    for difference in _differences(saved):
+        log.warning(difference)
     expected = _write_weights(saved, folder, shard_bytes)
     special = {"pad_token_id": saved.config.pad_id}
-    write_json(folder / GENERATION_FILE, special | saved.decoding)
+    if not saved.lacks:
+        write_json(folder / GENERATION_FILE, special | saved.decoding)
     saved.vocabulary.save(folder, saved.max_input_tokens, saved.prefix)
     write_file(folder / "README.md", _model_card(saved))
 
@@ -82,9 +89,29 @@ def _write(saved: SavedModel, folder: Path, shard_bytes: int) -> None:
         )
 
 
+def _differences(saved: SavedModel) -> list[str]:
+    """What transformers will do otherwise, for want of an option that the model decodes with."""
+    own, found = resolve_options(saved.decoding, {}, saved.config.vocab_size).own, []
+    if own.pop("length_normalization", None):
+        found.append(
+            "transformers lacks t5x's length penalty, so its beam search may choose other summaries."
+        )
+    if alpha := own.pop("entmax_alpha", None):
+        found.append(
+            f"This model decodes with {alpha:g}-entmax, and transformers will apply softmax to its logits. "
+            "Greedy search writes the same. Beam search and scores differ, and sampling draws from a flatter "
+            "distribution, with tokens that entmax rules out. t5x_ru opens this export with entmax."
+        )
+    if own:
+        found.append(
+            f"transformers lacks {' and '.join(own)}, so its beam search may choose other summaries."
+        )
+    return found
+
+
 def _write_weights(saved: SavedModel, folder: Path, shard_bytes: int) -> Float[np.ndarray, "target"]:
     """Writes them with `config.json`, and returns the log-probabilities that they must give."""
-    family = FAMILIES[saved.config.family]
+    family = FORMS[model_type_of(saved.config, saved.lacks)]
     parameters = saved.read_parameters(parameter_shapes(saved.config, host_mesh()))
     expected = _probe(saved, parameters)
     if not np.isfinite(expected).all():
@@ -96,32 +123,43 @@ def _write_weights(saved: SavedModel, folder: Path, shard_bytes: int) -> Float[n
         exact, expected = expected, _probe(dataclasses.replace(saved, config=config), parameters)
         if drift := np.abs(expected - exact).max():
             log.info("Rounding to %s moves a sample's log-probabilities by up to %.2g.", saved.dtype, drift)
+    weights = family.weight_map(config)
+    fillers = {name: np.zeros(shape) for name, shape in weights.fillers.items()}
     write_tensors(
-        folder, dict(their_tensors(parameters, family.weight_map(config), config)), saved.dtype, shard_bytes
+        folder, dict(their_tensors(parameters, weights, config)) | fillers, saved.dtype, shard_bytes
     )
-    settings = write_config(config) | {
+    settings = write_config(config, saved.lacks) | {
         "bos_token_id": saved.vocabulary.token_id(saved.vocabulary.roles.get("bos_token", "")),
         "tokenizer_class": saved.vocabulary.transformers_class,
         "dtype": saved.dtype,
-        OWN_SETTINGS: {"prefix": saved.prefix},
+        tokenizer_files.OWN_SETTINGS: {"prefix": saved.prefix},
     }
     write_json(folder / CONFIG_FILE, settings)
     return expected
 
 
 def _probe(saved: SavedModel, parameters: Parameters) -> Float[np.ndarray, "target"]:
-    length = min(saved.config.longest or 64, 64)
-    text, summary = saved.vocabulary.encode_each(_PROBE)
-    example = saved.vocabulary.framing.around((text, summary), (length, length))
-    batch = make_batch([[example]], Lengths(length, length))
-    return np.asarray(score_batch(assemble(saved.config, parameters), batch, Compute()))[0, : len(example[1])]
+    length, vocabulary = min((saved.config.longest or 128) // 2, 64), saved.vocabulary
+    example = vocabulary.framing.around(
+        _probe_ids(saved), (max(length, vocabulary.framing.inputs.size + 1), length)
+    )
+    batch = make_batch([[example]], Lengths(*map(len, example)))
+    return np.asarray(score_batch(assemble(saved.config, parameters), batch, Compute()).log_probability)[0]
+
+
+def _probe_ids(saved: SavedModel) -> tuple[list[int], list[int]]:
+    (text,), (summary,) = (
+        saved.vocabulary.encode_documents(_PROBE[:1], saved.prefix),
+        saved.vocabulary.encode_summaries([_PROBE[1]], [_PROBE[0]]),
+    )
+    return text, summary
 
 
 def _behaviour(saved: SavedModel) -> tuple:
     """All that decides a summary, weights aside."""
-    ids = next(saved.vocabulary.encode_each(_PROBE, saved.prefix))
+    ids = _probe_ids(saved)
     options = resolve_options(saved.decoding, {}, saved.config.vocab_size)
-    return ids, saved.vocabulary.decode(ids), saved.vocabulary.framing, options, saved.max_input_tokens
+    return ids, saved.vocabulary.decode(ids[0]), saved.vocabulary.framing, options, saved.max_input_tokens
 
 
 def _model_card(saved: SavedModel) -> str:
@@ -135,4 +173,13 @@ def _model_card(saved: SavedModel) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    return template.render(model=saved, parameters=count_parameters(saved.config), prefix=repr(saved.prefix))
+    steps = resolve_options(saved.decoding, {}, saved.config.vocab_size).steps
+    return template.render(
+        model=saved,
+        kind=model_type_of(saved.config, saved.lacks),
+        parameters=count_parameters(saved.config),
+        prefix=repr(saved.prefix),
+        frame=saved.vocabulary.framing.inputs,
+        room=saved.config.input_room(saved.max_input_tokens, steps),
+        differences=_differences(saved),
+    )

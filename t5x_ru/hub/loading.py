@@ -8,20 +8,20 @@ from typing import Any
 
 from t5x_ru.decoding.options import split_settings
 from t5x_ru.errors import UserError
-from t5x_ru.hub.families import FAMILIES, complete_settings, read_config
+from t5x_ru.hub.families import FORMS, complete_settings, read_config
 from t5x_ru.hub.tensors import open_tensors
 from t5x_ru.hub.weights import match_tensors, read_parameters
 from t5x_ru.models.config import ModelConfig
-from t5x_ru.saved_model import SavedModel
+from t5x_ru.saved_model import SavedModel, structural_decoding
 from t5x_ru.storage import read_json
+from t5x_ru.text.conventions import Conventions
 from t5x_ru.text.languages import CODES
-from t5x_ru.text.tokenizer_files import read_folder
+from t5x_ru.text.tokenizer_files import OWN_SETTINGS, read_folder
 from t5x_ru.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
-OWN_SETTINGS = "t5x_ru"  # a key in config.json, for what transformers has no place for
 DEFAULT_INPUT_TOKENS = 512
 
 
@@ -31,13 +31,19 @@ def open_hub_folder(folder: Path, name: str) -> SavedModel:
         config = read_config(settings, tensors)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    weights = FAMILIES[config.family].weight_map(config)
-    stored_types = {tensor.dtype for key, tensor in tensors.items() if key not in weights.dead}
+    weights = FORMS[settings["model_type"]].weight_map(config)
+    stored_types = {tensor.dtype for key, tensor in tensors.items() if not weights.is_dead(key)}
     tensors = match_tensors(tensors, weights, config, name)
     decoding = _decoding(folder, settings, config, name)
 
     ids = {"eos_token": config.end_id, "pad_token": config.pad_id}
-    vocabulary = Vocabulary(read_folder(folder, settings["tokenizer_class"] or "", ids))
+    spec = read_folder(folder, settings["tokenizer_class"] or "", {} if weights.lacks else ids)
+    if spec.conventions == Conventions():  # else it is our export, which has its own
+        spec = dataclasses.replace(spec, conventions=config.conventions)
+    vocabulary = Vocabulary(spec)
+    if weights.lacks:
+        config = config.with_ids_of(vocabulary)
+        decoding = structural_decoding(config, vocabulary)
     if (languages := vocabulary.spec.languages) and not languages.target:
         openers = (decoding.get(key) for key in ("forced_bos_token_id", "decoder_start_token_id"))
         tokens = (vocabulary.token_at(index) for index in openers if index is not None)
@@ -50,7 +56,8 @@ def open_hub_folder(folder: Path, name: str) -> SavedModel:
         name=name,
         config=config,
         vocabulary=vocabulary,
-        read_parameters=functools.partial(read_parameters, tensors, weights, config),
+        read_parameters=functools.partial(read_parameters, tensors, weights),
+        lacks=weights.lacks,
         decoding=decoding,
         prefix=settings.get(OWN_SETTINGS, {}).get("prefix", ""),
         max_input_tokens=min(longest, config.longest or longest),
@@ -61,6 +68,9 @@ def open_hub_folder(folder: Path, name: str) -> SavedModel:
 def _decoding(folder: Path, settings: dict[str, Any], config: ModelConfig, name: str) -> dict[str, Any]:
     stated = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else settings
     followed, missed = split_settings(stated)
+    for option in config.refused_options:
+        if (value := followed.pop(option, None)) and (option, value) != ("max_length", 20):  # an old default
+            missed[option] = value
     if missed:
         listed = ", ".join(f"{setting}={value}" for setting, value in missed.items())
         log.warning(

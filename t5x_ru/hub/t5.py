@@ -6,8 +6,8 @@ from typing import Any
 from t5x_ru.hub.activations import our_activation, their_activation
 from t5x_ru.hub.tensors import Tensors, same_tensor
 from t5x_ru.hub.weights import WeightMap
-from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import Parameters
+from t5x_ru.models.transformer_config import TransformerConfig
 
 # Our field: their key, and the value that they assume where a file omits it.
 _FIELDS = {
@@ -60,7 +60,7 @@ def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, A
     }
 
 
-def write_architecture(config: ModelConfig) -> dict[str, Any]:
+def write_architecture(config: TransformerConfig) -> dict[str, Any]:
     activation = their_activation(config.activation)
     kind = "gated-" * config.gated + activation
     return {
@@ -74,7 +74,7 @@ def write_architecture(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig, Parameters]:
+def for_export(config: TransformerConfig, parameters: Parameters) -> tuple[TransformerConfig, Parameters]:
     """The same function in a form that transformers 4 and 5 read alike.
 
     In 4, a head scales its input just if it is tied. In 5, that of an mT5 never does.
@@ -88,7 +88,7 @@ def for_export(config: ModelConfig, parameters: Parameters) -> tuple[ModelConfig
     }
 
 
-def weight_map(config: ModelConfig) -> WeightMap:
+def weight_map(config: TransformerConfig) -> WeightMap:
     names = {"embedding.table": _EMBEDDING, "head.table": _HEAD}
     attention = {"query": "q", "key": "k", "value": "v", "output": "o"}
     feed_forward = {"gate": "wi_0", "up": "wi_1" if config.gated else "wi", "down": "wo"}

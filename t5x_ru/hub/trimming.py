@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, parameter_shapes
+from t5x_ru.hub.families import model_type_of
+from t5x_ru.models.parameters import Parameters, Shapes, parameter_shapes, vocabulary_tables
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.sharding import host_mesh
 from t5x_ru.text.trimming import choose_pieces, keep_pieces
@@ -16,8 +17,13 @@ from t5x_ru.text.trimming import choose_pieces, keep_pieces
 def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
     """The model with at most `size` pieces, and the same logits for those."""
     config, vocabulary = saved.config, saved.vocabulary
+    model_type_of(config, saved.lacks)  # the result is a Hugging Face folder
     special = {name: getattr(config, name) for name in ("start_id", "end_id", "pad_id")}
-    needed = [*special.values(), *next(vocabulary.encode_each([""], saved.prefix))]
+    needed = [
+        *special.values(),
+        *vocabulary.framing.inputs.after,
+        *next(vocabulary.encode_each([""], saved.prefix)),
+    ]
     _map_ids(saved.decoding, needed.append)
     kept = choose_pieces(vocabulary, texts, size, needed)
     new_id = {old: new for new, old in enumerate(kept)}
@@ -30,7 +36,7 @@ def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
         padding = (0, trimmed.padded_vocab_size - len(rows)), (0, 0)
         tables = {
             name: np.pad(np.asarray(parameters[name])[rows], padding)
-            for name in shapes.keys() & VOCABULARY_TABLES
+            for name in shapes.keys() & vocabulary_tables(config)
         }
         return {
             name: jax.device_put(tables.get(name, parameters[name]), shapes[name].sharding) for name in shapes

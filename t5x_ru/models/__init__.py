@@ -1,1 +1,1 @@
-"""The Transformer and its frozen configuration."""
+"""The networks, each with its frozen configuration. `families.py` lists them."""

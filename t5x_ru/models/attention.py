@@ -5,22 +5,22 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.kernels import Heads, View
 from t5x_ru.models.layers import Dense
+from t5x_ru.models.transformer_config import TransformerConfig
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         shape, axes = (config.embed_dim, config.num_heads * config.head_dim), ("embed", "heads")
         self.num_heads, self.head_dim = config.num_heads, config.head_dim
         self.query_scale = config.head_dim**-0.5 if config.style.scale_queries else None
         # T5 does not scale the logits; it starts the queries that much smaller.
-        self.query = Dense(config, shape, axes, rngs, gain=config.head_dim**-0.5)
-        self.key = Dense(config, shape, axes, rngs)
-        self.value = Dense(config, shape, axes, rngs)
-        self.output = Dense(config, shape[::-1], axes[::-1], rngs)
+        self.query = Dense.styled(config, shape, axes, rngs, gain=config.head_dim**-0.5)
+        self.key = Dense.styled(config, shape, axes, rngs)
+        self.value = Dense.styled(config, shape, axes, rngs)
+        self.output = Dense.styled(config, shape[::-1], axes[::-1], rngs)
         self.fused = nnx.data(None)  # in decoding, one product for all of these that read the source
 
     def project(

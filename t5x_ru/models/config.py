@@ -1,22 +1,19 @@
-"""What a model is, and, apart from that, how it is run."""
+"""What the toolkit knows of any model without building it, and, apart from that, how a model is run."""
 
+import abc
 import dataclasses
-import functools
 from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
+from t5x_ru.data.batch import Lengths
+from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number
-from t5x_ru.models.styles import STYLES, Style
+from t5x_ru.text.conventions import Conventions
+from t5x_ru.text.vocabulary import Vocabulary
 
 ROW_MULTIPLE = 128  # embeddings are padded to it, so that they divide over any tensor axis
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-}
-
 
 # What the backward pass keeps of each layer, from the fastest to the leanest. It computes the rest again.
 REMAT_CHOICES: dict[str, Callable[..., bool] | None] = {
@@ -26,57 +23,121 @@ REMAT_CHOICES: dict[str, Callable[..., bool] | None] = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """The shape of a Transformer, whatever its vocabulary. The files in gin/models set these fields."""
+class Cost(NamedTuple):
+    """Of one layer on one row, for `t5x-ru plan` and the choice of microbatches."""
 
-    family: str = "t5"  # a key of STYLES
+    layers: int  # that are alike
+    products: int  # multiplications of the forward pass's matrix products
+    kept: dict[str, float]  # bytes for the backward pass, by each of REMAT_CHOICES
+    scratch: float  # bytes more, while it runs
+    summed: float = 0  # values that a tensor axis adds up
+
+
+def of_vocabulary(**default: int) -> Any:
+    """A field that the vocabulary decides, and no gin file."""
+    return dataclasses.field(metadata={"of_vocabulary": True}, **default)  # type: ignore[call-overload]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(abc.ABC):
+    """An architecture fitted to a vocabulary. Gin sets the other fields, as `Architecture.NAME`."""
+
+    family: str  # a key of `families.FAMILIES`
     embed_dim: int
-    mlp_dim: int
-    num_heads: int
-    head_dim: int
-    encoder_layers: int
-    decoder_layers: int
-    activation: str = "relu"
-    gated: bool = False
-    tie_embeddings: bool = True
-    scale_output: bool = True  # by embed_dim^-0.5 before the head, as T5 v1.0 does
-    scale_embedding: bool = False  # by embed_dim^0.5, as mBART and PEGASUS do
-    max_positions: int = 1024  # only absolute positions have an end
-    relative_buckets: int = 32
-    relative_max_distance: int = 128
-    norm_epsilon: float = 1e-6
+    vocab_size: int = of_vocabulary()
+    start_id: int = of_vocabulary()  # the decoder's first input
+    end_id: int = of_vocabulary()
+    pad_id: int = of_vocabulary()
+
+    adjustable: ClassVar[tuple[str, ...]] = ()  # fields that shape no weight, so that --init may change them
+    conventions: ClassVar[Conventions] = Conventions()  # of its text
+    continues_input: ClassVar[bool] = False  # what it writes goes on from what it read, in one sequence
+    cpu_tokens: ClassVar[int] = 512  # of a microbatch; a CPU is fastest on work that stays in its cache
+    encoder_rate: ClassVar[float | None] = None  # the usual peak, if its encoder learns at a rate of its own
+    refused_options: ClassVar[tuple[str, ...]] = ()  # of decoding
+    labels: ClassVar[str | None] = None  # what it can guess within its input: "tokens" or "sentences"
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(Architecture):
+        for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is int:
-                require_integer(field.name, value)
+                require_integer(field.name, value, 0 if field.metadata or field.default == 0 else 1)
+            elif field.type is float:
+                require_number(field.name, value)
             elif field.type is bool and not isinstance(value, bool):
                 raise UserError(f"{field.name} must be True or False, not {value!r}.")
-        require_choice("activation", self.activation, ACTIVATIONS)
-        require_number("norm_epsilon", self.norm_epsilon)
-        require_integer("relative_buckets", self.relative_buckets, 4)
-        require_integer("relative_max_distance", self.relative_max_distance, self.relative_buckets // 2 + 1)
-        require_choice("family", self.family, STYLES)
-        for name, value in self.style.fixed.items():
-            if getattr(self, name) != value:
-                raise UserError(
-                    f"A {self.family} model needs {name} = {value}; start from its file in models/."
-                )
-        if self.style.biases and self.num_heads * self.head_dim != self.embed_dim:
-            raise UserError(
-                f"In a {self.family} model, num_heads x head_dim must equal embed_dim; change one."
-            )
+        for name in ("start_id", "end_id", "pad_id"):
+            require_number(name, getattr(self, name), below=self.vocab_size)
+
+    @classmethod
+    def architecture_fields(cls) -> dict[str, dataclasses.Field]:
+        return {
+            field.name: field for field in dataclasses.fields(cls) if "of_vocabulary" not in field.metadata
+        }
 
     @property
-    def style(self) -> Style:
-        return STYLES[self.family]
+    def architecture(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.architecture_fields()}
+
+    def with_ids_of(self, vocabulary: Vocabulary) -> Self:
+        ids = {
+            "start_id": self._start_in(vocabulary),
+            "end_id": vocabulary.eos_id,
+            "pad_id": vocabulary.pad_id,
+        }
+        return dataclasses.replace(self, **ids)  # type: ignore[arg-type]
+
+    def _start_in(self, vocabulary: Vocabulary) -> int:
+        return vocabulary.pad_id
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.vocab_size // ROW_MULTIPLE) * ROW_MULTIPLE
+
+    @property
+    @abc.abstractmethod
+    def axis_sizes(self) -> dict[str, int]:
+        """What a mesh must divide to split each logical axis."""
+
+    @abc.abstractmethod
+    def costs(self, lengths: Lengths, width: int, tensor: int) -> list[Cost]:
+        """With values of `width` bytes, on one of a tensor axis's devices. The head's logits are left out."""
+
+    @property
+    def output_dim(self) -> int:
+        """The width that the head reads."""
+        return self.embed_dim
+
+    @property
+    def usual_objective(self) -> str:
+        return "span_corruption"
+
+    def usual_optimizer(self, pretrained: bool) -> str:
+        return "adamw"
+
+    @abc.abstractmethod
+    def adam_rate(self, pretrained: bool) -> float:
+        """The usual peak rate of plain AdamW."""
 
     @property
     def longest(self) -> int | None:
-        """The most tokens that the encoder or the decoder can take, if there is a limit."""
-        return None if self.style.positions.startswith("relative") else self.max_positions
+        """The most tokens that it can read or write, if there is a limit."""
+        return None
+
+    def input_room(self, wanted: int, written: int) -> int:
+        """As many of `wanted` input tokens as leave room to write `written` more."""
+        return wanted
+
+    def row_for(self, lengths: Lengths, longest_target: int) -> Lengths:
+        """The row that it trains on, when asked for this one."""
+        return lengths
+
+    def length_option(self, tokens: int) -> dict[str, int]:
+        """The decoding option that lets it write this many."""
+        return {"max_length": tokens + 1}
+
+    def require_options(self, options: DecodingOptions, name: str) -> None:
+        self.require_length(name, options.steps)
 
     def require_length(self, name: str, length: int, least: int = 1) -> None:
         if length < least:
@@ -85,33 +146,6 @@ class Architecture:
             )
         if self.longest and length > self.longest:
             raise UserError(f"{name} is {length}, and the model has only {self.longest} positions; lower it.")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig(Architecture):
-    """An architecture fitted to a vocabulary."""
-
-    vocab_size: int
-    start_id: int  # the decoder's first input
-    end_id: int
-    pad_id: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_integer("vocab_size", self.vocab_size)
-        for name in ("start_id", "end_id", "pad_id"):
-            require_integer(name, getattr(self, name), 0)
-            require_number(name, getattr(self, name), below=self.vocab_size)
-
-    @property
-    def padded_vocab_size(self) -> int:
-        return -(-self.vocab_size // ROW_MULTIPLE) * ROW_MULTIPLE
-
-    @property
-    def axis_sizes(self) -> dict[str, int]:
-        """What a mesh must divide to split each logical axis. Heads are split whole."""
-        sizes = (self.embed_dim, self.num_heads, self.mlp_dim, self.padded_vocab_size)
-        return dict(zip(("embed", "heads", "mlp", "vocab"), sizes, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,16 +160,12 @@ class Compute:
     @classmethod
     def for_mesh(cls, mesh: jax.sharding.Mesh, dtype: str | None = None, attention: str = "xla") -> "Compute":
         """What suits the hardware: bfloat16 on accelerators, and work that stays in cache on a CPU."""
-        on_cpu = mesh.devices.flat[0].platform == "cpu"
-        dtype = dtype or ("float32" if on_cpu else "bfloat16")
+        platform = mesh.devices.flat[0].platform
+        dtype = dtype or ("float32" if platform == "cpu" else "bfloat16")
         require_choice("dtype", dtype, ["float32", "bfloat16"])
         # JAX does not split the kernel's bias with its heads.
-        if attention == "cudnn" and (mesh.devices.flat[0].platform, dtype, mesh.shape["tensor"]) != (
-            "gpu",
-            "bfloat16",
-            1,
-        ):
+        if attention == "cudnn" and (platform != "gpu" or dtype != "bfloat16" or mesh.shape["tensor"] > 1):
             raise UserError(
                 "cuDNN's attention needs NVIDIA GPUs, bfloat16 and no tensor axis; set --gin.ATTENTION=xla."
             )
-        return cls(dtype, on_cpu, attention=attention)
+        return cls(dtype, platform == "cpu", attention=attention)

@@ -48,7 +48,8 @@ class Projection(nnx.Pytree):
 
 def to_decoding_form(model: Transformer, compute: Compute) -> None:
     """In place and a matrix at a time, so that the weights are never in memory twice."""
-    model.encoder, model.decoder = (_converted(stack, compute) for stack in (model.encoder, model.decoder))
+    for name, stack in model.stacks().items():
+        setattr(model, name, _converted(stack, compute))
     if compute.dtype != "float32":
         head = jax.tree.map(lambda table: table.astype(compute.dtype), model.output().tokens)
         model.head = nnx.data(head)

@@ -10,9 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from t5x_ru.models.layers import MASKED
 from t5x_ru.models.positions import RelativeBias, by_pair
 from t5x_ru.models.products import contract, materialize
+from t5x_ru.models.transformer_config import MOST_PAIRS, QUERY_BLOCK
 
-MOST_PAIRS = 1 << 20  # of queries and keys whose weights are held at once; longer rows go in blocks
-QUERY_BLOCK = 256
 _CODE_BITS, _CODE_SIZE = 15, 64.0
 
 Heads = Float[Array, "batch heads length head_dim"]

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from t5x_ru.models.config import ACTIVATIONS, ModelConfig
+from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.dropout import Dropout
 from t5x_ru.models.products import broadcast, contract, contract_few, project
+from t5x_ru.models.transformer_config import ACTIVATIONS, TransformerConfig
 
 MASKED = -1e30  # finite, so that a row with nothing to attend to stays free of NaN
+
+Axes = tuple[str | None, ...]
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> Float[Array, "rows columns"]:
@@ -29,16 +32,21 @@ class Frozen(nnx.Param):
 class Dense(nnx.Module):
     def __init__(
         self,
-        config: ModelConfig,
         shape: tuple[int, int],
-        axes: tuple[str, str],
+        axes: Axes,
         rngs: nnx.Rngs,
-        gain: float = 1.0,
+        std: float | None = None,
+        biased: bool = True,
     ) -> None:
-        self.kernel = nnx.Param(
-            normal(rngs, shape, config.style.init_std or gain * shape[0] ** -0.5), axes=axes
-        )
-        self.bias = nnx.Param(jnp.zeros(shape[1]), axes=axes[1:]) if config.style.biases else None
+        """By default it starts so that it keeps the variance of its input."""
+        self.kernel = nnx.Param(normal(rngs, shape, std or shape[0] ** -0.5), axes=axes)
+        self.bias = nnx.Param(jnp.zeros(shape[1]), axes=axes[1:]) if biased else None
+
+    @classmethod
+    def styled(
+        cls, config: TransformerConfig, shape: tuple[int, int], axes: Axes, rngs: nnx.Rngs, gain: float = 1.0
+    ) -> "Dense":
+        return cls(shape, axes, rngs, config.style.init_std or gain * shape[0] ** -0.5, config.style.biases)
 
     def __call__(self, x: Float[Array, "*batch inner"]) -> Float[Array, "*batch outer"]:
         y = project(x, self.kernel[...])
@@ -48,7 +56,7 @@ class Dense(nnx.Module):
 class Norm(nnx.Module):
     """RMSNorm, or LayerNorm in a style with biases."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         self.epsilon = config.norm_epsilon
         self.scale = nnx.Param(jnp.ones(config.embed_dim), axes=(None,))
         self.bias = nnx.Param(jnp.zeros(config.embed_dim), axes=(None,)) if config.style.biases else None
@@ -65,9 +73,9 @@ class Norm(nnx.Module):
 class TokenTable(nnx.Module):
     """A vector for each token: an embedding, an output head, or both. Padding rows are zero and stay so."""
 
-    def __init__(self, config: ModelConfig, std: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, std: float, rngs: nnx.Rngs, width: int | None = None) -> None:
         self.size = config.vocab_size
-        table = normal(rngs, (config.padded_vocab_size, config.embed_dim), std)
+        table = normal(rngs, (config.padded_vocab_size, width or config.embed_dim), std)
         self.table = nnx.Param(
             jnp.where(jnp.arange(len(table))[:, None] < self.size, table, 0), axes=("vocab", "embed")
         )
@@ -81,6 +89,7 @@ class Head(nnx.Pytree):
 
     def __init__(self, tokens: TokenTable, bias: Frozen | None, scale: float) -> None:
         self.tokens, self.bias, self.scale = tokens, bias, scale
+        self.size, self.columns = tokens.size, len(tokens.table)
 
     @jax.named_scope("head")
     def __call__(
@@ -97,12 +106,12 @@ class Head(nnx.Pytree):
 class FeedForward(nnx.Module):
     """down(activation(up(x))), or down(activation(gate(x)) * up(x)) when gated."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         shape, axes = (config.embed_dim, config.mlp_dim), ("embed", "mlp")
         self.activation = config.activation
-        self.gate = Dense(config, shape, axes, rngs) if config.gated else None
-        self.up = Dense(config, shape, axes, rngs)
-        self.down = Dense(config, shape[::-1], axes[::-1], rngs)
+        self.gate = Dense.styled(config, shape, axes, rngs) if config.gated else None
+        self.up = Dense.styled(config, shape, axes, rngs)
+        self.down = Dense.styled(config, shape[::-1], axes[::-1], rngs)
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Float[Array, "*batch embed"], dropout: Dropout) -> Float[Array, "*batch embed"]:

@@ -9,14 +9,13 @@ import jax
 from flax import nnx
 
 from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.families import FAMILIES
+from t5x_ru.models.interface import Network
 from t5x_ru.models.layers import Frozen
-from t5x_ru.models.transformer import Transformer
 from t5x_ru.sharding import divisible_axes, sharding_of
 
 Parameters = dict[str, jax.Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
-
-VOCABULARY_TABLES = ("embedding.table", "head.table", "logits_bias")  # their last rows are padding
 
 
 def is_stacked(name: str) -> bool:
@@ -24,7 +23,22 @@ def is_stacked(name: str) -> bool:
     return ".layers." in name
 
 
-def assemble(config: ModelConfig, parameters: Mapping[str, jax.Array]) -> Transformer:
+def in_encoder(name: str) -> bool:
+    return name.startswith("encoder")
+
+
+@functools.cache
+def vocabulary_tables(config: ModelConfig) -> frozenset[str]:
+    """The parameters with a row for each token. Their last rows are padding."""
+    return frozenset(name for name, one in _variables(_skeleton(config)).items() if one.axes[0] == "vocab")
+
+
+def true_size(config: ModelConfig, name: str, shape: tuple[int, ...]) -> int:
+    """Of a parameter, without the rows that only pad it."""
+    return math.prod((config.vocab_size, *shape[1:]) if name in vocabulary_tables(config) else shape)
+
+
+def assemble(config: ModelConfig, parameters: Mapping[str, jax.Array]) -> Network:
     """The model that holds these parameters. Nothing is copied."""
     skeleton = _skeleton(config)
     return jax.tree.unflatten(
@@ -51,18 +65,22 @@ def trained_names(config: ModelConfig) -> list[str]:
     ]
 
 
-def count_parameters(config: ModelConfig) -> int:
-    """Those that are trained. Rows that only pad an embedding are left out."""
-    padding = (config.padded_vocab_size - config.vocab_size) * config.embed_dim * (2 - config.tie_embeddings)
+def count_parameters(config: ModelConfig, lacks: str | None = None) -> int:
+    """Those that are trained. Of a model that `lacks` its decoder, only the encoder's."""
     shapes = parameter_shapes(config)
-    return sum(math.prod(shapes[name].shape) for name in trained_names(config)) - padding
+    return sum(
+        true_size(config, name, shapes[name].shape)
+        for name in trained_names(config)
+        if in_encoder(name) or not lacks
+    )
 
 
 def initialize(config: ModelConfig, seed: int, shapes: Shapes | None = None) -> Parameters:
-    """New parameters, made straight into the shards of `shapes`. The values do not depend on the mesh."""
+    """New parameters: those of `shapes`, made straight into their shards. No value depends on the mesh."""
 
     def create(key: jax.Array) -> Parameters:
-        return {name: value[...] for name, value in _variables(Transformer(config, nnx.Rngs(key))).items()}
+        made = _variables(FAMILIES[config.family].network(config, nnx.Rngs(key)))
+        return {name: made[name][...] for name in shapes or made}
 
     return jax.jit(create, out_shardings=shapes and shardings(shapes))(jax.random.key(seed))
 
@@ -72,10 +90,10 @@ def shardings(shapes: Any) -> Any:
 
 
 @functools.cache
-def _skeleton(config: ModelConfig) -> Transformer:
-    return jax.eval_shape(lambda: Transformer(config, nnx.Rngs(0)))
+def _skeleton(config: ModelConfig) -> Network:
+    return jax.eval_shape(lambda: FAMILIES[config.family].network(config, nnx.Rngs(0)))
 
 
-def _variables(model: Transformer) -> dict[str, nnx.Param]:
+def _variables(model: Network) -> dict[str, nnx.Param]:
     paths = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Param))
     return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in paths}

@@ -6,8 +6,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.layers import Frozen, normal
+from t5x_ru.models.transformer_config import TransformerConfig
 
 
 def bucket_of(
@@ -31,7 +31,7 @@ def bucket_of(
 class RelativeBias(nnx.Module):
     """T5's: a learnt number for each head and bucket of distances."""
 
-    def __init__(self, config: ModelConfig, causal: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, causal: bool, rngs: nnx.Rngs) -> None:
         self.causal, self.max_distance = causal, config.relative_max_distance
         shape = (config.relative_buckets, config.num_heads)
         self.table = nnx.Param(normal(rngs, shape, config.embed_dim**-0.5), axes=(None, None))
@@ -59,20 +59,19 @@ def by_pair(
 
 
 class LearnedPositions(nnx.Module):
-    OFFSET = 2  # rows that BART's tables begin with and never use
-
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        shape = (config.max_positions + self.OFFSET, config.embed_dim)
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
+        self.offset = config.style.position_offset
+        shape = (config.max_positions + self.offset, config.embed_dim)
         self.table = nnx.Param(normal(rngs, shape, config.style.init_std or 1), axes=(None, "embed"))
 
     def __call__(self, positions: Int[Array, "*shape"]) -> Float[Array, "*shape embed"]:
-        return self.table[...].at[positions + self.OFFSET].get(mode="clip")  # only padding lies past the end
+        return self.table[...].at[positions + self.offset].get(mode="clip")  # only padding lies past the end
 
 
 class SinusoidalPositions(nnx.Module):
     """Stored, though never trained: a file in half precision has rounded them, and its model reads those."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.table = Frozen(jnp.asarray(sinusoids(config)), axes=(None, "embed"))
 
     def __call__(self, positions: Int[Array, "*shape"]) -> Float[Array, "*shape embed"]:
@@ -82,7 +81,7 @@ class SinusoidalPositions(nnx.Module):
 ABSOLUTE_POSITIONS = {"learned": LearnedPositions, "sinusoidal": SinusoidalPositions}
 
 
-def sinusoids(config: ModelConfig) -> Float[np.ndarray, "positions embed"]:
+def sinusoids(config: TransformerConfig) -> Float[np.ndarray, "positions embed"]:
     """Those of Vaswani et al., with all the sines before all the cosines."""
     width = config.embed_dim
     angles = np.arange(config.max_positions)[:, None] / 10_000 ** (np.arange(0, width, 2) / width)

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import Compute
+from t5x_ru.models.decoding_form import to_decoding_form
 from t5x_ru.models.kernels import Heads, View, weights_of
 from t5x_ru.models.layers import Norm
 from t5x_ru.models.positions import RelativeBias, positions_in
@@ -42,14 +44,12 @@ class Cache(NamedTuple):
 
 
 class TransformerStepper(nnx.Pytree):
-    """Of a model in its decoding form."""
-
     def __init__(self, model: Transformer, compute: Compute) -> None:
+        to_decoding_form(model, compute)
         self.model, self.compute = model, compute
 
     def cache_bytes(self, length: int, slots: int) -> int:
-        """For one document."""
-        config = self.model.config
+        config = self.model.config.of_decoder
         width = 2 * config.decoder_layers * config.num_heads * config.head_dim
         return width * (length + slots) * jnp.dtype(self.compute.dtype).itemsize
 
@@ -68,7 +68,7 @@ class TransformerStepper(nnx.Pytree):
         self, inputs: Int[Array, "batch length"], segments: Segments
     ) -> tuple[Hidden, View, Bool[Array, "batch 1 length"]]:
         encoder = self.model.encoder
-        x = encoder.begin(self.model.embed(inputs), positions_in(segments), self.compute)
+        x = encoder.begin(self.model.embed_inputs(inputs, segments), positions_in(segments), self.compute)
         return constrain(x, "batch"), encoder.view(segments, self.compute), segments[:, None] > 0
 
     def start(self, memory: Memory, beams: int, steps: int) -> Cache:
@@ -86,7 +86,7 @@ class TransformerStepper(nnx.Pytree):
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
         ancestors = cache.ancestors.at[:, :, step].set(jnp.arange(tokens.shape[1]))
         decoder, written = self.model.decoder, []
-        x = decoder.begin(self.model.embed(tokens), step, self.compute)
+        x = decoder.begin(self.model.embed(tokens), self._position(cache.memory, step), self.compute)
         for layer, memory, past in zip(decoder.layers, cache.memory.layers, cache.written, strict=True):
             table = layer.position_bias or decoder.position_bias
             x, slots = _apply(layer, table, x, step, past, ancestors, memory, cache.memory.visible)
@@ -98,6 +98,9 @@ class TransformerStepper(nnx.Pytree):
 
     def reorder(self, cache: Cache, parents: Int[Array, "batch beams"]) -> Cache:
         return cache._replace(ancestors=jnp.take_along_axis(cache.ancestors, parents[..., None], axis=1))
+
+    def _position(self, memory: Memory, step: Int[Array, ""]) -> Int[Array, "*#places"]:
+        return step
 
 
 _encode = jax.jit(Layer.over_rows)
@@ -149,20 +152,33 @@ def _apply(
             jax.lax.dynamic_update_slice_in_dim(written.values, values, step * beams, axis=2),
         )
         own = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
-        return attention.combine(_attend(queries, written, own, bias))
+        if layer.reads_memory:
+            return attention.combine(_attend(queries, [(written, own)], bias))
+        return attention.combine(_attend(queries, [(memory, visible), (written, own)]))  # after its prompt
 
     def read_memory(attention: Attention, x: Hidden) -> Hidden:
-        return attention.combine(_attend(attention.queries(x), memory, visible))
+        return attention.combine(_attend(attention.queries(x), [(memory, visible)]))
 
     return layer(x, read_self, read_memory), written
 
 
 def _attend(
     queries: Heads,
-    slots: Slots,
-    visible: Bool[Array, "batch #query slots"],
+    parts: list[tuple[Slots, Bool[Array, "batch #query slots"]]],
     bias: Float[Array, "heads 1 slots"] | None = None,
 ) -> Heads:
-    logits = contract("bhtd,bhds->bhts", queries, slots.keys, jnp.dtype("float32"))
-    weights = weights_of(materialize(logits), visible, bias).astype(queries.dtype)
-    return contract("bhts,bhsd->bhtd", weights, slots.values)
+    """Over the visible slots of all the parts together, without joining those."""
+    logits = [
+        materialize(contract("bhtd,bhds->bhts", queries, slots.keys, jnp.dtype("float32")))
+        for slots, _ in parts
+    ]
+    visible = [jnp.broadcast_to(mask, (len(mask), queries.shape[2], mask.shape[2])) for _, mask in parts]
+    weights = weights_of(jnp.concatenate(logits, -1), jnp.concatenate(visible, -1), bias).astype(
+        queries.dtype
+    )
+    shares = jnp.split(weights, np.cumsum([part.shape[-1] for part in logits[:-1]], dtype=int), axis=-1)
+    found = (
+        contract("bhts,bhsd->bhtd", share, slots.values)
+        for share, (slots, _) in zip(shares, parts, strict=True)
+    )
+    return functools.reduce(jnp.add, found)

@@ -15,7 +15,9 @@ class Style:
     init_std: float | None  # of every matrix; None for T5's, which goes by each one's fan-in
     starts_with_end: bool  # a new model's decoder starts from the end token, or from padding
     fixed_padding: bool  # reading the padding token, as PEGASUS does to start, never trains its embedding
-    fixed: dict[str, Any]  # fields of `Architecture` for which transformers has no other value
+    objective: str  # that it was first pretrained with
+    fixed: dict[str, Any]  # fields of the config for which transformers has no other value
+    position_offset: int = 0  # rows that a table of learnt positions begins with and never uses
 
 
 _T5 = Style(
@@ -28,6 +30,7 @@ _T5 = Style(
     init_std=None,
     starts_with_end=False,
     fixed_padding=False,
+    objective="span_corruption",
     fixed={"scale_embedding": False},
 )
 _BART = Style(
@@ -41,9 +44,11 @@ _BART = Style(
     starts_with_end=True,
     fixed_padding=True,
     fixed={"gated": False, "tie_embeddings": True, "scale_output": False, "norm_epsilon": 1e-5},
+    objective="denoising",
+    position_offset=2,
 )
+_PLAIN = {"gated": False, "scale_output": False, "scale_embedding": False}
 
-# Named as transformers' model types.
 STYLES = {
     "t5": _T5,  # Raffel et al., arXiv 1910.10683
     "mt5": _T5,  # Xue et al., arXiv 2010.11934
@@ -51,6 +56,23 @@ STYLES = {
     "bart": _BART,  # Lewis et al., arXiv 1910.13461
     "mbart": dataclasses.replace(_BART, norm_first=True),  # Liu et al., arXiv 2001.08210
     "pegasus": dataclasses.replace(  # Zhang et al., arXiv 1912.08777
-        _BART, positions="sinusoidal", norm_first=True, embedding_norm=False, starts_with_end=False
+        _BART,
+        positions="sinusoidal",
+        norm_first=True,
+        embedding_norm=False,
+        starts_with_end=False,
+        objective="gap_sentences",
+    ),
+    "gpt2": dataclasses.replace(
+        _BART,
+        norm_first=True,
+        embedding_norm=False,
+        fixed_padding=False,
+        position_offset=0,
+        objective="language_modeling",
+        fixed=_PLAIN | {"encoder_layers": 0},
+    ),
+    "bertsum": dataclasses.replace(  # its encoder's: Devlin et al., arXiv 1810.04805
+        _BART, position_offset=0, objective="extraction", fixed=_PLAIN | {"tie_embeddings": True}
     ),
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from t5x_ru.data.batch import Batch
 from t5x_ru.models.attention import Attention
-from t5x_ru.models.config import REMAT_CHOICES, Compute, ModelConfig
+from t5x_ru.models.config import REMAT_CHOICES, Compute
 from t5x_ru.models.dropout import NO_DROPOUT, Dropout
+from t5x_ru.models.interface import Network, Prediction
 from t5x_ru.models.kernels import View, kernel_for
 from t5x_ru.models.layers import FeedForward, Frozen, Head, Norm, TokenTable
 from t5x_ru.models.positions import ABSOLUTE_POSITIONS, RelativeBias, positions_in
+from t5x_ru.models.transformer_config import TransformerConfig
 from t5x_ru.sharding import constrain
 
 _MOST_UNROLLED = 12  # layers; compiling takes longer with each
@@ -23,15 +25,15 @@ _MOST_UNROLLED = 12  # layers; compiling takes longer with each
 Hidden = Float[Array, "batch length embed"]
 Segments = Int[Array, "batch length"]
 # Runs an attention block on its input: over whole rows in training, over a cache in decoding.
-Reader = Callable[[Attention, Hidden], Hidden]
+Attend = Callable[[Attention, Hidden], Hidden]
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
-        self.is_decoder, self.norm_first = is_decoder, config.style.norm_first
+    def __init__(self, config: TransformerConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
+        self.reads_memory, self.norm_first = is_decoder and config.encoder_layers > 0, config.style.norm_first
         self.self_attention_norm = Norm(config)
         self.self_attention = Attention(config, rngs)
-        if is_decoder:
+        if self.reads_memory:
             self.cross_attention_norm = Norm(config)
             self.cross_attention = Attention(config, rngs)
         self.feed_forward_norm = Norm(config)
@@ -40,7 +42,7 @@ class Layer(nnx.Module):
         self.position_bias = RelativeBias(config, is_decoder, rngs) if own_bias else None
 
     def __call__(
-        self, x: Hidden, read_self: Reader, read_memory: Reader, dropout: Dropout = NO_DROPOUT
+        self, x: Hidden, read_self: Attend, read_memory: Attend | None, dropout: Dropout = NO_DROPOUT
     ) -> Hidden:
         def add(x: Hidden, block: Callable[[Hidden], Hidden], norm: Norm, mask: int) -> Hidden:
             if self.norm_first:
@@ -48,7 +50,7 @@ class Layer(nnx.Module):
             return norm(x + dropout.fork(mask)(block(x)))
 
         x = add(x, lambda x: read_self(self.self_attention, x), self.self_attention_norm, 0)
-        if self.is_decoder:
+        if self.reads_memory and read_memory:
             x = add(x, lambda x: read_memory(self.cross_attention, x), self.cross_attention_norm, 1)
         x = add(x, lambda x: self.feed_forward(x, dropout.fork(3)), self.feed_forward_norm, 2)
         return constrain(x, "batch")
@@ -69,7 +71,7 @@ class Layer(nnx.Module):
 class Stack(nnx.Module):
     """An encoder or a decoder. `layers` is one Layer with a leading layer axis, or once unrolled a list."""
 
-    def __init__(self, config: ModelConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
         style = config.style
         self.is_decoder, self.final_dropout, self.head_dim = is_decoder, style.final_dropout, config.head_dim
         self.depth = config.decoder_layers if is_decoder else config.encoder_layers
@@ -88,15 +90,19 @@ class Stack(nnx.Module):
         compute: Compute,
         dropout: Dropout,
         memory: tuple[Hidden, Segments] | None = None,
+        positions: Int[Array, "batch length"] | None = None,
     ) -> Hidden:
-        own = self.view(segments, compute)
+        own, positions = (
+            self.view(segments, compute),
+            positions_in(segments) if positions is None else positions,
+        )
         cross = memory and (memory[0], View(segments, memory[1], False, own.kernel))
 
         def apply(x: Hidden, numbered: tuple[Array, Layer]) -> tuple[Hidden, None]:
             index, layer = numbered
             return layer.over_rows(x, own, cross, dropout.fork(0).fork(index)), None
 
-        x = constrain(dropout.fork(1)(self.begin(embedded, positions_in(segments), compute)), "batch")
+        x = constrain(dropout.fork(1)(self.begin(embedded, positions, compute)), "batch")
         policy, listed = REMAT_CHOICES[compute.remat], isinstance(self.layers, nnx.List)
         body = jax.checkpoint(apply, policy=policy, prevent_cse=listed) if policy else apply
         if listed:
@@ -128,8 +134,10 @@ class Stack(nnx.Module):
         return self.final_norm(x) if self.final_norm else x
 
 
-class Transformer(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+class Transformer(Network):
+    config: TransformerConfig
+
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         style, width = config.style, config.embed_dim
         # A tied head first favours the very token it was given. In every published size that is
@@ -147,30 +155,29 @@ class Transformer(nnx.Module):
         rows = config.padded_vocab_size
         self.logits_bias = Frozen(jnp.zeros((rows, 1)), axes=("vocab", None)) if style.biases else None
 
-    def for_training(self, compute: Compute) -> "Transformer":
-        """The same function in the form that trains fastest."""
-        other = jax.tree.map(lambda leaf: leaf, self)
-        if compute.on_cpu and max(self.encoder.depth, self.decoder.depth) <= _MOST_UNROLLED:
-            other.encoder, other.decoder = self.encoder.unrolled(), self.decoder.unrolled()
+    def stacks(self) -> dict[str, Stack]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Stack)}
+
+    def for_training(self, compute: Compute) -> Self:
+        other, stacks = jax.tree.map(lambda leaf: leaf, self), self.stacks()
+        if compute.on_cpu and all(stack.depth <= _MOST_UNROLLED for stack in stacks.values()):
+            for name, stack in stacks.items():
+                setattr(other, name, stack.unrolled())
         return other
 
-    def __call__(
-        self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT
-    ) -> Float[Array, "batch target vocab"]:
-        """The float32 logits of each target token, given the inputs and the targets before it."""
-        return self.output()(self.states(batch, compute, dropout)[0])
-
-    def states(
-        self, batch: Batch, compute: Compute, dropout: Dropout
-    ) -> tuple[Float[Array, "batch target embed"], Float[Array, "batch masks embed"] | None]:
-        """What the head reads: of the decoder, and of the encoder at the batch's masked places, if any."""
-        memory = self.encode(batch.inputs, batch.input_segments, compute, dropout.fork(0))
-        with jax.named_scope("decoder"):
-            x = self.embed(self._previous_tokens(batch.targets, batch.target_segments))
-            x = self.decoder(
-                x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments)
-            )
-        return x, None if batch.masked is None else jnp.take_along_axis(memory, batch.masked[..., :1], axis=1)
+    def predict(self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT) -> list[Prediction]:
+        memory, found = self.encode(batch.inputs, batch.input_segments, compute, dropout.fork(0)), []
+        if batch.targets.size:
+            with jax.named_scope("decoder"):
+                x = self.embed(self._previous_tokens(batch.targets, batch.target_segments))
+                x = self.decoder(
+                    x, batch.target_segments, compute, dropout.fork(1), (memory, batch.input_segments)
+                )
+            found.append(Prediction(self.output(), (x,), batch.targets, batch.target_segments > 0))
+        if batch.masked is not None:
+            x, labels = jnp.take_along_axis(memory, batch.masked[..., :1], axis=1), batch.masked[..., 1]
+            found.append(Prediction(self.labeller(), (x,), labels, labels >= 0))
+        return found
 
     @jax.named_scope("encoder")
     def encode(
@@ -180,17 +187,24 @@ class Transformer(nnx.Module):
         compute: Compute,
         dropout: Dropout = NO_DROPOUT,
     ) -> Hidden:
-        return self.encoder(self.embed(inputs), segments, compute, dropout)
+        return self.encoder(self.embed_inputs(inputs, segments), segments, compute, dropout)
+
+    def embed_inputs(self, inputs: Int[Array, "batch length"], segments: Segments) -> Hidden:
+        return self.embed(inputs)
 
     def embed(self, tokens: Int[Array, "batch length"]) -> Hidden:
         x = self.embedding.embed(tokens).astype(jnp.float32)
         if self.config.style.fixed_padding:
             x = jnp.where((tokens == self.config.pad_id)[..., None], jax.lax.stop_gradient(x), x)
-        return x * math.sqrt(self.config.embed_dim) if self.config.scale_embedding else x
+        return x * math.sqrt(self.config.embed_dim) if self.config.of_decoder.scale_embedding else x
 
     def output(self) -> Head:
         scale = self.config.embed_dim**-0.5 if self.config.scale_output else 1
         return Head(self.embedding if self.head is None else self.head, self.logits_bias, scale)
+
+    def labeller(self) -> Head | nnx.Module:
+        """The head of the encoder's states."""
+        return self.output()
 
     def _previous_tokens(
         self, targets: Int[Array, "batch length"], segments: Segments

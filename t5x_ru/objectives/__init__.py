@@ -6,12 +6,14 @@ from typing import Any
 
 from t5x_ru.errors import require_choice
 from t5x_ru.objectives.denoising import Denoising
+from t5x_ru.objectives.extraction import Extraction
 from t5x_ru.objectives.gap_sentences import GapSentences
 from t5x_ru.objectives.interface import Objective
+from t5x_ru.objectives.language_modeling import LanguageModeling
 from t5x_ru.objectives.span_corruption import SpanCorruption
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    kind.name: kind for kind in (SpanCorruption, Denoising, GapSentences)
+    kind.name: kind for kind in (SpanCorruption, Denoising, GapSentences, LanguageModeling, Extraction)
 }
 
 

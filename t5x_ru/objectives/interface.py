@@ -10,6 +10,7 @@ from jaxtyping import Int
 from t5x_ru.errors import UserError, require_number
 from t5x_ru.objectives.marks import Marks
 from t5x_ru.objectives.passages import Outline, Passage
+from t5x_ru.text.framing import Framing
 
 
 class Room(NamedTuple):
@@ -27,12 +28,14 @@ class Layout(NamedTuple):
 class Noised(NamedTuple):
     inputs: Int[np.ndarray, "input"]
     targets: Int[np.ndarray, "target"]
-    masked: Int[np.ndarray, "masks 2"] | None = None  # places in the inputs, with the token to predict there
+    masked: Int[np.ndarray, "masks 2"] | None = None  # places in the inputs, with the label to predict there
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective(abc.ABC):
     name: ClassVar[str]
+    labels: ClassVar[str] = "tokens"  # what the encoder guesses, if anything; or "sentences"
+    needs_summaries: ClassVar[bool] = False
 
     @property
     def needs_sentences(self) -> bool:
@@ -42,6 +45,14 @@ class Objective(abc.ABC):
     def masked_share(self) -> float:
         """The most of its inputs that the encoder is asked to predict."""
         return 0.0
+
+    def frames(self, usual: Framing) -> Framing:
+        """What goes around its inputs and its targets."""
+        return usual
+
+    def row(self, inputs: int, targets: int) -> tuple[int, int]:
+        """The row that it fills, when asked for this one."""
+        return inputs, targets
 
     @abc.abstractmethod
     def target_room(self, input_room: int) -> int:

@@ -17,6 +17,7 @@ class Marks:
     """The vocabulary's sentinels, masks and word starts. Only ids below `rows` have an embedding."""
 
     def __init__(self, vocabulary: Vocabulary, rows: int) -> None:
+        self.vocabulary = vocabulary
         ids = {piece: index for piece, index in token_ids(vocabulary.spec.definition).items() if index < rows}
         sentinels: list[int] = []
         while spelt := ids.keys() & {f"{start}<extra_id_{len(sentinels)}>" for start in ("", "▁")}:

@@ -22,6 +22,9 @@ class Passage(NamedTuple):
     sentence_bounds: Int[np.ndarray, "sentences+1"]
     stems: Int[np.ndarray, "words"]  # a number for each word, the same for words of the same stem
     stem_bounds: Int[np.ndarray, "sentences+1"]
+    opens: bool = True  # its document
+    closes: bool = True
+    summary: Int[np.ndarray, "summary"] | None = None  # of its document, for an objective that needs that
 
     def sentences(self, longest: int) -> Int[np.ndarray, "bounds"]:
         """The bounds of its own sentences, split as `split_long` split them for the layout."""

@@ -7,13 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import razdel
 from jaxtyping import Int
 
+from t5x_ru.text.sentences import sentence_ends
 from t5x_ru.text.words import words_of
-
-# razdel slows down more than linearly on a long line without sentence ends, so it gets pieces of one.
-_LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{1,20000}")
 
 
 def analyse(
@@ -23,12 +20,7 @@ def analyse(
 
     `token_starts` are the tokens' places in `text`. White space belongs to the sentence after it.
     """
-    ends = [
-        line.start() + one.stop
-        for line in _LINE.finditer(text)
-        if line[0].strip()
-        for one in razdel.sentenize(line[0])
-    ]
+    ends = sentence_ends(text)
     # Keyed by token, as a sentence that ends inside a token is joined to the next.
     bounds = {bisect.bisect_left(token_starts, end): end for end in ends[:-1]} | {
         0: 0,

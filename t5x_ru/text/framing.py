@@ -22,6 +22,12 @@ class Frame(NamedTuple):
         kept = tokens if length is None else tokens[: length - self.size]
         return np.concatenate([np.asarray(part, np.int32) for part in (self.before, kept, self.after)])
 
+    def shortened(self, framed: Tokens, length: int) -> Int[np.ndarray, "length"]:
+        return self.around(framed[len(self.before) : len(framed) - len(self.after)], length)
+
+
+NO_FRAME = Frame((), ())
+
 
 class Framing(NamedTuple):
     inputs: Frame

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from t5x_ru.errors import UserError
 from t5x_ru.storage import read_json
-from t5x_ru.text import sentencepiece_format
+from t5x_ru.text import sentencepiece_format, wordpiece
+from t5x_ru.text.conventions import Conventions
 from t5x_ru.text.languages import CODES, Languages
 
 Definition = dict[str, Any]  # the content of a tokenizer.json
@@ -19,7 +20,16 @@ DEFINITION_FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
 _BPE_FILES = ("vocab.json", "merges.txt")
 _ROLES_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
-FILES = (DEFINITION_FILE, SETTINGS_FILE, *SENTENCEPIECE_FILES, *_BPE_FILES, _ROLES_FILE, _ADDED_FILE)
+FILES = (
+    DEFINITION_FILE,
+    SETTINGS_FILE,
+    *SENTENCEPIECE_FILES,
+    *_BPE_FILES,
+    wordpiece.FILE,
+    _ROLES_FILE,
+    _ADDED_FILE,
+)
+OWN_SETTINGS = "t5x_ru"  # a key in the files of transformers, for what they have no place for
 
 _USUAL_ROLES = {
     "pad_token": "<pad>",
@@ -29,10 +39,11 @@ _USUAL_ROLES = {
     "mask_token": "<mask>",
 }
 _PEGASUS_ROLES = {"mask_token": "<mask_2>", "mask_token_sent": "<mask_1>"}
+_BERT_NAMES = {"bos_token": "cls_token", "eos_token": "sep_token"}
 # Classes that frame a text in their own way, whatever the file says: the roles before it and after it.
 _TEMPLATES = {
     **dict.fromkeys(["T5Tokenizer", "MT5Tokenizer", "PegasusTokenizer"], ((), ("eos_token",))),
-    **dict.fromkeys(["BartTokenizer", "RobertaTokenizer"], (("bos_token",), ("eos_token",))),
+    **dict.fromkeys(["BartTokenizer", "RobertaTokenizer", "BertTokenizer"], (("bos_token",), ("eos_token",))),
 }
 
 
@@ -45,6 +56,19 @@ class TokenizerSpec:
     tidy_spaces: bool = False
     max_length: int | None = None  # of an input
     sentencepiece: dict[str, bytes] = dataclasses.field(default_factory=dict)  # files to hand on, by name
+    conventions: Conventions = Conventions()
+
+
+def read_file(content: bytes, name: str) -> TokenizerSpec:
+    """What `t5x-ru vocab train` writes: a SentencePiece model, or the definition of a word vocabulary."""
+    if not content.startswith(b"{"):
+        return read_sentencepiece(content, name)
+    try:
+        definition = json.loads(content)
+        token_ids(definition)
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{name} is not a vocabulary; make one with `t5x-ru vocab train`.") from None
+    return TokenizerSpec(definition, _USUAL_ROLES, ([], [_USUAL_ROLES["eos_token"]]))
 
 
 def read_sentencepiece(content: bytes, name: str) -> TokenizerSpec:
@@ -64,7 +88,12 @@ def read_folder(
     kind = str(settings.get("tokenizer_class") or usual_class).removesuffix("Fast")
     pieces = {name: (folder / name).read_bytes() for name in SENTENCEPIECE_FILES if (folder / name).is_file()}
     roles = _USUAL_ROLES | (_PEGASUS_ROLES if kind == "PegasusTokenizer" else {})
-    if (folder / DEFINITION_FILE).is_file():
+    if "BertTokenizer" in (kind, usual_class):  # its texts begin and end with tokens of other names
+        settings |= {ours: settings[theirs] for ours, theirs in _BERT_NAMES.items() if settings.get(theirs)}
+        roles = wordpiece.ROLES | {role: _content(settings[role]) for role in roles if settings.get(role)}
+    if kind == "BertTokenizer":
+        definition = _from_wordpiece(folder, roles["unk_token"], settings)
+    elif (folder / DEFINITION_FILE).is_file():
         definition = _from_definition(folder / DEFINITION_FILE, kind)
     elif pieces:
         name, content = next(iter(pieces.items()))
@@ -116,6 +145,7 @@ def read_folder(
         if type(length) is int and length < 10**6
         else None,  # transformers writes 1e30 for none
         sentencepiece=pieces,
+        conventions=Conventions(**settings.get(OWN_SETTINGS, {})),
     )
 
 
@@ -167,6 +197,17 @@ def _from_sentencepiece(proto: Any, kind: str, settings: dict[str, Any]) -> Defi
             proto, settings.get("extra_ids", sentencepiece_format.SENTINEL_COUNT)
         )
     return sentencepiece_format.convert(proto, extra_ids=0)
+
+
+def _from_wordpiece(folder: Path, unknown: str, settings: dict[str, Any]) -> Definition:
+    if (folder / DEFINITION_FILE).is_file():
+        given = _from_definition(folder / DEFINITION_FILE, "")
+        return wordpiece.define(given["model"]["vocab"], unknown, settings) | {
+            "added_tokens": given["added_tokens"]
+        }
+    if not (folder / wordpiece.FILE).is_file():
+        raise UserError(f"{folder} has no {DEFINITION_FILE} or {wordpiece.FILE}; add the tokenizer files.")
+    return wordpiece.define(models.WordPiece.read_file(str(folder / wordpiece.FILE)), unknown, settings)
 
 
 def _from_merges(folder: Path, add_prefix_space: bool) -> Definition:

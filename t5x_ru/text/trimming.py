@@ -21,13 +21,16 @@ def choose_pieces(
 ) -> list[int]:
     """At most `size` ids, in their old order: the reserved and `needed` ones, then the corpus's commonest."""
     definition = vocabulary.spec.definition
-    if not isinstance(definition["model"]["vocab"], list):
+    if "merges" in definition["model"] or vocabulary.extension:
         raise UserError(
-            "Only a unigram vocabulary can be trimmed, as that of mT5 or mBART is; this one is BPE."
+            "Only a unigram or WordPiece vocabulary can be trimmed, as that of mT5, mBART or BERT is; this "
+            f"one is {'of words' if vocabulary.extension else 'BPE'}."
         )
     ids = token_ids(definition)
     kept = {*needed, *(token["id"] for token in definition["added_tokens"])}
-    kept |= {index for piece, index in ids.items() if piece in _ALPHABET or _is_reserved(piece)}
+    kept |= {
+        index for piece, index in ids.items() if piece.removeprefix("##") in _ALPHABET or _is_reserved(piece)
+    }
     if size < len(kept):
         raise UserError(f"The special tokens and the alphabet alone take {len(kept)} ids; raise --size.")
 
@@ -40,8 +43,8 @@ def choose_pieces(
     characters: collections.Counter[int] = collections.Counter()
     for index, count in counts.items():
         for character in (vocabulary.token_at(index) or "") if index not in kept else "":
-            if character in ids:
-                characters[ids[character]] += count
+            for piece in filter(ids.__contains__, (character, f"##{character}")):
+                characters[ids[piece]] += count
     ranked = dict.fromkeys(
         index for group in (characters, counts) for index, _ in group.most_common() if index not in kept
     )
@@ -54,13 +57,14 @@ def choose_pieces(
 def keep_pieces(vocabulary: Vocabulary, kept: Sequence[int]) -> Vocabulary:
     """Makes id N the old `kept[N]`. Scores stay, so text that needs no other piece is cut as before."""
     definition, new_id = vocabulary.spec.definition, {old: new for new, old in enumerate(kept)}
-    model = definition["model"]
+    model, pieces = definition["model"], definition["model"]["vocab"]
+    if isinstance(pieces, dict):
+        model = model | {"vocab": {piece: new_id[old] for piece, old in pieces.items() if old in new_id}}
+    else:
+        pieces = [pieces[index] for index in kept if index < len(pieces)]
+        model = model | {"vocab": pieces, "unk_id": new_id.get(model.get("unk_id"))}
     definition = definition | {
-        "model": model
-        | {
-            "vocab": [model["vocab"][index] for index in kept if index < len(model["vocab"])],
-            "unk_id": new_id.get(model.get("unk_id")),
-        },
+        "model": model,
         "added_tokens": [token | {"id": new_id[token["id"]]} for token in definition["added_tokens"]],
     }
     return Vocabulary(dataclasses.replace(vocabulary.spec, definition=definition, sentencepiece={}))

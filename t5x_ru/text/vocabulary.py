@@ -21,15 +21,18 @@ from tokenizers import Tokenizer
 from t5x_ru.buckets import local_copy, locate
 from t5x_ru.errors import UserError
 from t5x_ru.storage import write_file, write_json
+from t5x_ru.text.conventions import Conventions, mark_sentences
 from t5x_ru.text.framing import Frame, Framing, Tokens
 from t5x_ru.text.tokenizer_files import (
     DEFINITION_FILE,
+    OWN_SETTINGS,
     SETTINGS_FILE,
     Definition,
     TokenizerSpec,
+    read_file,
     read_folder,
-    read_sentencepiece,
 )
+from t5x_ru.text.word_vocabulary import EXTENSION, Extension
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +55,16 @@ class Vocabulary:
         self._template, target = (
             [languages.template(code, end) for code in languages.codes] if languages else [spec.template] * 2
         )
+        if spec.conventions.marks_sentences:
+            self._template, target = ([spec.roles["bos_token"]], [end]), ([], [end])
+        elif spec.conventions.separator is not None:
+            self._template = target = [], []
         for token in end, spec.roles["pad_token"], *itertools.chain(*self._template, *target):
             if token not in self._special:
                 raise UserError(f"The vocabulary has no special token {token}; use `t5x-ru vocab train`.")
         self.eos_id: int = self._special[end]
         self.pad_id: int = self._special[spec.roles["pad_token"]]
         self.unk_id: int | None = self._special.get(spec.roles["unk_token"])
-        # A summary must end, even if the tokenizer does not end its texts.
-        self.framing = Framing(self._frame(*self._template), self._frame(target[0], target[1] or [end]))
         self._definition = spec.definition | {
             "truncation": None,
             "padding": None,
@@ -71,17 +76,26 @@ class Vocabulary:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"The tokenizer cannot be read ({error}); restore its files.") from None
         self._tokenizer.encode_special_tokens = True
+        self.extension = Extension(self._tokenizer) if EXTENSION[0] in self._special else None
+
+        inputs, self._summary_lead = self._frame(*self._template), ""
+        if (separator := spec.conventions.separator) is not None:
+            # Encoded after some text, since a tokenizer may spell the start of one otherwise.
+            inputs = Frame((), tuple(self._encode_prefix("1" + separator)[len(self.encode("1")) :]))
+            self._summary_lead = "" if " " in self.decode(self.encode("1") * 2) else " "
+        # A summary must end, even if the tokenizer does not end its texts.
+        self.framing = Framing(inputs, self._frame(target[0], target[1] or [end]))
 
     @classmethod
     def load(cls, path: str | Path) -> "Vocabulary":
-        """Opens a SentencePiece model, or a folder of Hugging Face tokenizer files."""
+        """Opens a SentencePiece model, a word vocabulary, or a folder of Hugging Face tokenizer files."""
         path = locate(path)
         if not path.exists():
             raise UserError(f"The vocabulary {path} does not exist; make one with `t5x-ru vocab train`.")
         if path.is_dir() or path.name == DEFINITION_FILE:
             with local_copy(path if path.is_dir() else path.parent) as folder:
                 return cls(read_folder(folder))
-        return cls(read_sentencepiece(path.read_bytes(), str(path)))
+        return cls(read_file(path.read_bytes(), str(path)))
 
     def with_languages(self, source: str | None, target: str | None) -> "Vocabulary":
         """The same with these mBART language codes. None leaves one as it is."""
@@ -90,6 +104,17 @@ class Vocabulary:
             raise UserError("This model has no language codes; src_lang and tgt_lang are for mBART.")
         new = dataclasses.replace(old, source=source or old.source, target=target or old.target)
         return self if new == old else Vocabulary(dataclasses.replace(self.spec, languages=new))
+
+    def with_conventions(self, conventions: Conventions) -> "Vocabulary":
+        same = conventions == self.spec.conventions
+        return self if same else Vocabulary(dataclasses.replace(self.spec, conventions=conventions))
+
+    def with_separator(self, separator: str) -> "Vocabulary":
+        if self.spec.conventions.separator is None:
+            raise UserError("This model reads its text apart from its summary; a separator is for a GPT.")
+        if not isinstance(separator, str):
+            raise UserError(f"separator must be a string, not {separator!r}.")
+        return self.with_conventions(Conventions(separator))
 
     def save(self, folder: Path, max_length: int | None = None, prefix: str = "") -> None:
         """Writes files that `load` and transformers' `AutoTokenizer` both open."""
@@ -104,6 +129,8 @@ class Vocabulary:
             "split_special_tokens": len(self._split_prefix(prefix)) == 1,
             **{role: token for role, token in self.roles.items() if role.endswith("_token")},
         }
+        if self.spec.conventions != Conventions():
+            settings[OWN_SETTINGS] = dataclasses.asdict(self.spec.conventions)
         if languages := self.spec.languages:
             settings |= {"src_lang": languages.source, "tgt_lang": languages.target}
         write_json(
@@ -117,6 +144,11 @@ class Vocabulary:
         T5Tokenizer would drop byte fallback and line breaks. But only mBART's classes switch languages.
         """
         return self.spec.languages.tokenizer_class if self.spec.languages else "PreTrainedTokenizerFast"
+
+    @property
+    def reads_in_context(self) -> bool:
+        """Whether documents or summaries get other ids than `encode` gives."""
+        return bool(self.extension or self.spec.conventions.marks_sentences or self._summary_lead)
 
     @functools.cached_property
     def size(self) -> int:
@@ -134,6 +166,7 @@ class Vocabulary:
         parts = [
             self._definition.get(key) for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")
         ]
+        parts += ["marked sentences"] * self.spec.conventions.marks_sentences + [*self._summary_lead]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def token_id(self, token: str) -> int | None:
@@ -158,26 +191,57 @@ class Vocabulary:
         while chunk := [rest + text for text in itertools.islice(texts, 256)]:
             yield from (head + one.ids for one in self._tokenizer.encode_batch_fast(chunk))
 
+    def encode_documents(self, texts: Iterable[str], prefix: str = "") -> Iterator[list[int]]:
+        """What `encode_each` gives, with any marks between sentences, and ids for unknown words."""
+        if not (self.extension or self.spec.conventions.marks_sentences):
+            yield from self.encode_each(texts, prefix)
+            return
+        head, texts = self._encode_prefix(prefix), iter(texts)
+        while chunk := list(itertools.islice(texts, 256)):
+            yield from (head + ids for ids, _ in self.locate_each(chunk))
+
+    def encode_summaries(self, summaries: list[str], documents: list[str]) -> list[list[int]]:
+        """As a model writes them for these documents."""
+        if not self.extension:
+            return list(self.encode_each(self._summary_lead * bool(one) + one for one in summaries))
+        return [
+            self.extension.encode(summary, self._tokenizer.encode(summary), self.extension.words_of(document))
+            for summary, document in zip(summaries, documents, strict=True)
+        ]
+
     def locate_each(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
-        """The ids of each text, and the place in it at which each token starts."""
-        return [(one.ids, [start for start, _ in one.offsets]) for one in self._tokenizer.encode_batch(texts)]
+        """The ids of each document, and the place in it at which each token starts."""
+        found, frame = [], self.framing.inputs
+        for text, encoding in zip(texts, self._tokenizer.encode_batch(texts), strict=True):
+            ids, starts = encoding.ids, [start for start, _ in encoding.offsets]
+            if self.extension:
+                ids = self.extension.encode(text, encoding, self.extension.words_of(text, encoding))
+            if self.spec.conventions.marks_sentences:
+                ids, starts = mark_sentences(text, ids, starts, frame.after + frame.before)
+            found.append((ids, starts))
+        return found
 
     def warn_of_unknown(self, sequences: Iterable[Tokens], kind: str) -> None:
         """Says if the model cannot spell the text, as English T5 cannot spell Russian."""
         tokens = np.concatenate([np.zeros(0, int), *sequences])
-        if len(tokens) and (share := np.mean(tokens == self.unk_id)) > _UNKNOWN_SHARE:
+        if len(tokens) and not self.extension and (share := np.mean(tokens == self.unk_id)) > _UNKNOWN_SHARE:
             log.warning(
                 "Warning: %.0f%% of the tokens of the %s are unknown to this model, which can neither read "
                 "nor write them. Use a model made for their language.",
                 *(100 * share, kind),
             )
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without special tokens."""
+    def decode(self, ids: Iterable[int], document: str | None = None) -> str:
+        """The text of `ids`, without special tokens. Copied words are found in the `document`."""
+        if self.extension:
+            return self.extension.decode(map(int, ids), document)
         text = self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
         for spaced, tight in _TIDYING if self.spec.tidy_spaces else ():
             text = text.replace(spaced, tight)
-        return text
+        return text if self.spec.conventions.separator is None else text.strip()
+
+    def _encode_prefix(self, prefix: str) -> list[int]:
+        return next(self.encode_each([""], prefix))
 
     def _frame(self, before: list[str], after: list[str]) -> Frame:
         return Frame(*(tuple(self._special[token] for token in side) for side in (before, after)))

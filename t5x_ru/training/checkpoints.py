@@ -12,14 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
-from etils import epath
 
 from t5x_ru import hosts
 from t5x_ru.buckets import in_bucket, names_in, remove_folder, resolved
 from t5x_ru.errors import SharedError, UserError
 from t5x_ru.storage import read_json
-from t5x_ru.training.orbax_noise import quieten_orbax
+from t5x_ru.training.orbax_loading import load_orbax
 from t5x_ru.training.step import State
 
 log = logging.getLogger(__name__)
@@ -86,7 +84,9 @@ class Checkpoints:
 
     def read(self, step: int, item: str, shapes: Any) -> Any:
         """One field of `State`, into the shards that `shapes` name. It writes nothing, and awaits no host."""
-        quieten_orbax()
+        from etils import epath
+
+        ocp = load_orbax()
         try:
             return ocp.StandardCheckpointHandler().restore(
                 epath.Path(resolved(self.at(step) / item)), args=ocp.args.StandardRestore(shapes)
@@ -199,7 +199,7 @@ class Writer:
     """Saves in the background. Each host writes the shards that it holds."""
 
     def __init__(self, checkpoints: Checkpoints) -> None:
-        quieten_orbax()
+        ocp = load_orbax()
         self._checkpoints, self._step = checkpoints, 0
         self._written, self._pruner = threading.Event(), ThreadPoolExecutor(1)
         # OCDBT finds its parts by a glob, and under a path like "run [2]" saves what cannot be read back.
@@ -217,6 +217,7 @@ class Writer:
 
     def save(self, state: State, progress: Progress) -> None:
         """Returns once the state may be consumed."""
+        ocp = load_orbax()
         items: dict[str, Any] = {item: ocp.args.StandardSave(part) for item, part in state._asdict().items()}
         items["progress"] = ocp.args.JsonSave(dataclasses.asdict(progress))
         with self._explained():

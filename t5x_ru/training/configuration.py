@@ -14,14 +14,19 @@ from typing import Any
 import gin
 
 from t5x_ru.errors import UserError, suggest
-from t5x_ru.models.config import Architecture
+from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.families import FAMILIES, config_class, make_config
 from t5x_ru.objectives import OBJECTIVES, make_objective
 from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
 from t5x_ru.text.reading import read_document
 from t5x_ru.training.settings import JOINED, MACRO_NAMES, Macros, Settings, check_macros, overlay
 
 DEFAULT_MODEL_FILE = "models/t5_tiny.gin"
-_ARCHITECTURE_FIELDS = {field.name: field for field in dataclasses.fields(Architecture)}
+# Gin knows the fields of all the families by one name. Which of them a family has is checked later.
+_FIELD_NAMES = dict.fromkeys(
+    name for family in FAMILIES.values() for name in family.config.architecture_fields()
+)
+Architecture = dataclasses.make_dataclass("Architecture", [(name, Any, None) for name in _FIELD_NAMES])
 
 
 def _open_config(path: str) -> io.StringIO:
@@ -50,16 +55,16 @@ class Request:
     defaults: Macros
     default_architecture: dict[str, Any]
 
-    def over(self, settings: Macros, model: Architecture) -> "Request":
+    def over(self, settings: Macros, model: ModelConfig) -> "Request":
         """The same request, with these in place of the defaults."""
-        architecture = {name: getattr(model, name) for name in _ARCHITECTURE_FIELDS}
         return dataclasses.replace(
-            self, defaults=overlay(self.defaults, settings), default_architecture=architecture
+            self, defaults=overlay(self.defaults, settings), default_architecture=model.architecture
         )
 
-    def new_architecture(self) -> Architecture:
-        """For a run from scratch. Fields given without a model file change the default model."""
-        return Architecture(**self.default_architecture | self.architecture)
+    def new_config(self, vocab_size: int) -> ModelConfig:
+        """For a run from scratch, but for its special ids. Fields without a model file change the default."""
+        fields = self.default_architecture | self.architecture
+        return make_config(**fields, vocab_size=vocab_size, start_id=0, end_id=0, pad_id=0)
 
 
 def read_request(
@@ -95,28 +100,23 @@ def read_request(
     given = overlay(*layers)
     check_macros(given)
     architecture = gin.get_bindings(Architecture)
-    # A model file states every size. What it leaves out has Architecture's default, not the tiny model's.
-    if all(
-        name in architecture
-        for name, field in _ARCHITECTURE_FIELDS.items()
-        if field.default is dataclasses.MISSING
-    ):
+    # A model file states every size. What it leaves out has its family's default, not the tiny model's.
+    fields = config_class(architecture.get("family", "t5")).architecture_fields()
+    if all(name in architecture for name, field in fields.items() if field.default is dataclasses.MISSING):
         default_architecture = {}
-    objectives = {name: fields for name, kind in OBJECTIVES.items() if (fields := gin.get_bindings(kind))}
+    objectives = {name: bound for name, kind in OBJECTIVES.items() if (bound := gin.get_bindings(kind))}
     for name in objectives:
         make_objective(name, objectives)
     return Request(command, given, architecture, objectives, defaults, default_architecture)
 
 
-def operative_config(
-    settings: Settings, architecture: Architecture, objectives: dict[str, dict[str, Any]]
-) -> str:
+def operative_config(settings: Settings, config: ModelConfig, objectives: dict[str, dict[str, Any]]) -> str:
     """A gin file that alone repeats the run, with the imports and bindings of the last request."""
     macros = settings.macros()
     for name in MACRO_NAMES:
         gin.bind_parameter(f"%{name}", macros.get(name))
-    for name in _ARCHITECTURE_FIELDS:
-        gin.bind_parameter(f"Architecture.{name}", getattr(architecture, name))
+    for name, value in config.architecture.items():
+        gin.bind_parameter(f"Architecture.{name}", value)
     for name, fields in objectives.items():
         for field, value in fields.items():
             gin.bind_parameter(f"{OBJECTIVES[name].__name__}.{field}", value)

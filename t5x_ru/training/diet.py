@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from t5x_ru.data.batch import Lengths
-from t5x_ru.data.cache import CachedSplit, Contents
+from t5x_ru.data.cache import CachedSplit, Contents, TokenCache
 from t5x_ru.data.mixing import Mixture
 from t5x_ru.data.sources import Source
 from t5x_ru.data.stream import RowStream
-from t5x_ru.data.views import Noising, Pairs, View
+from t5x_ru.data.views import Noising, Pairs, View, target_length
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.objectives import OBJECTIVES, Objective, make_objective
@@ -27,7 +27,6 @@ from t5x_ru.training.settings import SUMMARIES, Macros
 log = logging.getLogger(__name__)
 
 _PRETRAINING_INPUT = 512
-NATIVE_OBJECTIVES = {"bart": "denoising", "mbart": "denoising", "pegasus": "gap_sentences"}
 
 
 class Part(NamedTuple):
@@ -114,6 +113,11 @@ def parts_of(
             else:
                 chosen = _usual_objective(source, macros.get("OBJECTIVE"), config)
             objective = None if chosen == SUMMARIES else make_objective(chosen, bindings)
+            if objective and objective.masked_share and objective.labels != config.labels:
+                raise UserError(
+                    f"With these settings, {objective.name} has the encoder label {objective.labels}, "
+                    f"which that of a {config.family} model cannot; choose another objective or model."
+                )
             parts.append(Part(source, objective, entry.get("rate", 1) * rate / total))
     used = {part.objective.name for part in parts if part.objective}
     if used and not pretraining:
@@ -134,7 +138,7 @@ def _usual_objective(source: Source, asked: str | None, config: ModelConfig) -> 
     own = source.objective()
     if own and (source.task or asked in (None, own["name"])):
         return own
-    return asked or NATIVE_OBJECTIVES.get(config.family, "span_corruption")
+    return asked or config.usual_objective
 
 
 def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
@@ -146,9 +150,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     marks = Marks(vocabulary, config.vocab_size) if any(part.objective for part in parts) else None
     wanted = []
     for objective in (part.objective for part in parts if part.objective):
-        targets = (
-            given.get("targets") or objective.target_room(inputs - framing.inputs.size) + framing.targets.size
-        )
+        targets = given.get("targets") or target_length(objective, framing, inputs)
         config.require_length(f"The target length of {objective.name}", targets)
         wanted.append(Lengths(inputs, targets))
         assert marks is not None
@@ -165,7 +167,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     for part, cache in zip(parts, caches, strict=True):
         require_training_split(cache.splits, str(part.source))
         if not cache.splits[TRAIN]:
-            needed = "any text" if part.objective else "both a text and a summary"
+            needed = "both a text and a summary" if cache.contents.summaries else "any text"
             raise UserError(f"{part.source} has no training example with {needed}; check the file.")
         if not part.objective:
             sizes = cache.splits[TRAIN].lengths() + framing.sizes
@@ -174,17 +176,13 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     if macros["PACK"] and len(parts) == 1 and not parts[0].objective and len(given) < 2:
         least, wanted[0] = wanted[0], sizing.packing_lengths(sizes, wanted[0], config, given)
         if "targets" not in given and wanted[0].targets > least.targets:  # the room is for several summaries
-            macros["DECODING"] = {"max_length": least.targets + 1} | macros["DECODING"]
+            macros["DECODING"] = config.length_option(least.targets) | macros["DECODING"]
     macros["TASK_FEATURE_LENGTHS"] = Lengths(*np.max(wanted, axis=0).tolist())._asdict() | given
     lengths = Lengths(**macros["TASK_FEATURE_LENGTHS"])
 
     feeds, streams = [], []
     for number, (part, cache) in enumerate(zip(parts, caches, strict=True)):
-        view: View = (
-            Noising(framing, lengths, part.objective, marks)
-            if part.objective and marks
-            else Pairs(framing, lengths)
-        )
+        view = _view(part, cache, lengths, origin, marks)
         feeds.append(Feed(part, view, cache.splits[TRAIN], cache.splits.get(VALIDATION)))
         streams.append(RowStream(cache.splits[TRAIN], view, macros["PACK"], [macros["RANDOM_SEED"], number]))
         if not streams[-1].rows_per_epoch:
@@ -192,6 +190,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
                 f"{part.source} has too little text for one example of its objective; "
                 "add longer documents, or lower TASK_FEATURE_LENGTHS."
             )
+    lengths = Lengths(*np.max([feed.view.lengths for feed in feeds], axis=0).tolist())
     masks = math.ceil(
         lengths.inputs * max(part.objective.masked_share if part.objective else 0 for part in parts)
     )
@@ -200,9 +199,24 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
     )
 
 
+def _view(part: Part, cache: TokenCache, lengths: Lengths, origin: Origin, marks: Marks | None) -> View:
+    config, framing = origin.config, origin.vocabulary.framing
+    if part.objective and marks:
+        if Lengths(*part.objective.row(*lengths)) == lengths:  # else it has a layout of its own
+            lengths = config.row_for(lengths, lengths.targets)
+        return Noising(framing, lengths, part.objective, marks)
+    splits = filter(None, map(cache.splits.get, (TRAIN, VALIDATION)))
+    lengths = config.row_for(
+        lengths, max(int(split.lengths()[:, 1].max()) for split in splits) + framing.targets.size
+    )
+    config.require_length("The room for the text", lengths.inputs, framing.inputs.size + 1)
+    return Pairs(framing, lengths)
+
+
 def describe(diet: Diet, origin: Origin) -> None:
-    lengths, total = diet.rows.lengths, sum(feed.part.rate for feed in diet.feeds)
+    total = sum(feed.part.rate for feed in diet.feeds)
     for part, view, train, _ in diet.feeds:
+        lengths = view.lengths
         share = f"{part.source}, {part.rate / total:.1%} of the rows: " if len(diet.feeds) > 1 else ""
         if blank := train.total("blank"):
             lacking = "no text or no summary" if train.with_summaries else "no text"
@@ -241,6 +255,8 @@ def _describe_waste(share: str, view: View, train: CachedSplit) -> None:
 def _contents(part: Part, parts: list[Part], prefix: str) -> Contents:
     if not part.objective:
         return Contents(prefix=prefix)
+    if part.objective.needs_summaries:
+        return Contents()
     # Objectives that share a source share its cache.
     sentences = any(
         other.objective.needs_sentences for other in parts if other.objective and other.source == part.source

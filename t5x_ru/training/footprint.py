@@ -7,12 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from t5x_ru.data.batch import Lengths
 from t5x_ru.models.config import REMAT_CHOICES, ModelConfig
-from t5x_ru.models.kernels import MOST_PAIRS, QUERY_BLOCK
-from t5x_ru.models.parameters import VOCABULARY_TABLES, is_stacked, parameter_shapes
+from t5x_ru.models.parameters import in_encoder, is_stacked, parameter_shapes, vocabulary_tables
 from t5x_ru.training.loss import chunk_length
 from t5x_ru.training.optimizers import Optimizer
 
@@ -61,27 +59,22 @@ class Workload:
     rows: int
     optimizer: str
     dtype: str
+    encoder_optimizer: str | None = None
 
     def flops(self) -> int:
         """Of the matrix products of a step, forward and backward. Nothing recomputed is counted."""
-        config, (inputs, targets) = self.config, self.lengths
-        heads = config.num_heads * config.head_dim
-        feed_forward = config.embed_dim * config.mlp_dim * (2 + config.gated)
-
-        def attention(queries: int, keys: int) -> int:
-            return 2 * heads * ((queries + keys) * config.embed_dim + queries * keys)
-
-        encoder = attention(inputs, inputs) + inputs * feed_forward
-        decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
-        head = targets * config.embed_dim * config.padded_vocab_size
-        return 6 * self.rows * (config.encoder_layers * encoder + config.decoder_layers * decoder + head)
+        layers = sum(cost.layers * cost.products for cost in self.config.costs(self.lengths, self._width, 1))
+        head = self.lengths.targets * self.config.output_dim * self.config.padded_vocab_size
+        return 6 * self.rows * (layers + head)
 
     def memory(self, placement: Placement) -> Memory:
         grid, microbatches, remat = placement
-        weights, optimizer = _state_bytes(self.config, self.optimizer, grid)
+        weights, optimizer = _state_bytes(
+            Optimizer(self.optimizer, self.config, of_encoder=self.encoder_optimizer), grid
+        )
         gradients = weights * (1 + (microbatches > 1) + (self._width == 2) / 2)
         # A layer and the tables in full, the next layer on its way, and their gradients.
-        if grid.fsdp > 1 and self.config.embed_dim % grid.fsdp == 0:
+        if grid.fsdp > 1 and self.config.axis_sizes["embed"] % grid.fsdp == 0:
             gradients += (2 * self._width + 4) * _gathered_at_once(self.config) / grid.tensor
         rows = self.rows // (grid.row_shards * microbatches)
         return Memory(
@@ -90,13 +83,13 @@ class Workload:
 
     def collectives(self, placement: Placement) -> list[Collective]:
         (data, fsdp, tensor), microbatches, remat = placement
-        config, (inputs, targets) = self.config, self.lengths
-        if config.embed_dim % fsdp:  # the weights are not split after all
+        config = self.config
+        if config.axis_sizes["embed"] % fsdp:  # the weights are not split after all
             data, fsdp = data * fsdp, 1
         weights = sum(math.prod(shape.shape) for shape in parameter_shapes(config).values()) / tensor
         passes = 2 + (remat == "full")
-        sums = 2 * config.encoder_layers * inputs + config.decoder_layers * (3 * targets + inputs / 2)
-        hidden = self.rows / (data * fsdp) * sums * config.embed_dim * self._width
+        sums = sum(cost.layers * cost.summed for cost in config.costs(self.lengths, self._width, tensor))
+        hidden = self.rows / (data * fsdp) * sums * self._width
         found = [
             ("all-gather", "fsdp", "weights", fsdp, passes * microbatches * weights * self._width),
             ("reduce-scatter", "fsdp", "gradients", fsdp, microbatches * weights * self._width),
@@ -150,9 +143,10 @@ class Workload:
 
     def _grids(self, devices: int) -> Iterator[Grid]:
         # A tensor axis talks in every layer, so it must stay within the fast links of one host.
-        for tensor in _divisors(math.gcd(devices, self.config.num_heads, self.config.mlp_dim, 8)):
+        sizes = self.config.axis_sizes
+        for tensor in _divisors(math.gcd(devices, sizes.get("heads", 1), sizes.get("mlp", 1), 8)):
             if self.rows % (devices // tensor) == 0:
-                for fsdp in _divisors(math.gcd(devices // tensor, self.config.embed_dim)):
+                for fsdp in _divisors(math.gcd(devices // tensor, sizes["embed"])):
                     yield Grid(devices // tensor // fsdp, fsdp, tensor)
 
     @property
@@ -161,39 +155,22 @@ class Workload:
 
     def _row_bytes(self, rows: int, remat: str, tensor: int) -> float:
         """What the backward pass keeps of one row, and what it works on."""
-        config, width, (inputs, targets) = self.config, self._width, self.lengths
-        split = {axis: 1 if size % tensor else tensor for axis, size in config.axis_sizes.items()}
-        heads, units = config.num_heads / split["heads"], config.mlp_dim / split["mlp"]
-        joined, stream = width * heads * config.head_dim, width * config.embed_dim
-        block = config.embed_dim * 8 + 2 * stream  # a norm, in float32, and a dropout mask
-
-        # Each as a pair: all that it keeps, and only the results of its products with weights.
-        def attention(queries: int, keys: int) -> np.ndarray:
-            weights = keys * heads * width * (queries * keys <= MOST_PAIRS)
-            return queries * np.array([block + 3 * joined + weights, stream + joined]) + keys * 2 * joined
-
-        def scratch(queries: int, keys: int) -> float:
-            """Logits, weights and their gradients, in float32."""
-            return 12 * heads * keys * (queries if queries * keys <= MOST_PAIRS else 2 * QUERY_BLOCK)
-
-        feed_forward = np.array([block, stream]) + units * width * (1 + config.gated) * np.array([5, 1])
-        encoder = attention(inputs, inputs) + inputs * feed_forward
-        decoder = attention(targets, targets) + attention(targets, inputs) + targets * feed_forward
-        everything, products = config.encoder_layers * encoder + config.decoder_layers * decoder
-        layer_inputs = stream * (config.encoder_layers * inputs + config.decoder_layers * targets)
-        kept = {"none": everything, "light": products + layer_inputs, "full": layer_inputs}[remat]
-        working = (1 if remat == "none" else 1.5) * max(encoder[0], decoder[0])
-        working += max(scratch(inputs, inputs), scratch(targets, inputs), scratch(targets, targets))
-        vocab = config.padded_vocab_size / split["vocab"]
-        return kept + working + 12 * chunk_length(rows / tensor * split["vocab"], targets, vocab) * vocab
+        costs, targets = self.config.costs(self.lengths, self._width, tensor), self.lengths.targets
+        kept = sum(cost.layers * cost.kept[remat] for cost in costs)
+        working = (1 if remat == "none" else 1.5) * max(cost.kept["none"] for cost in costs)
+        working += max(cost.scratch for cost in costs)
+        split = 1 if self.config.padded_vocab_size % tensor else tensor
+        vocab = self.config.padded_vocab_size / split
+        return kept + working + (targets and 12 * chunk_length(rows / tensor * split, targets, vocab) * vocab)
 
 
 @functools.cache
-def _state_bytes(config: ModelConfig, optimizer: str, grid: Grid) -> tuple[int, int]:
+def _state_bytes(optimizer: Optimizer, grid: Grid) -> tuple[int, int]:
     mesh: Any = jax.sharding.AbstractMesh(tuple(grid), Grid._fields)
-    parameters = parameter_shapes(config, mesh)
-    statistics = Optimizer(optimizer, config).shapes(parameters, mesh)
-    return _shard_bytes(parameters.values()), _shard_bytes(jax.tree.leaves(statistics))
+    parameters = parameter_shapes(optimizer.config, mesh)
+    return _shard_bytes(parameters.values()), _shard_bytes(
+        jax.tree.leaves(optimizer.shapes(parameters, mesh))
+    )
 
 
 def _shard_bytes(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
@@ -205,7 +182,7 @@ def _gathered_at_once(config: ModelConfig) -> int:
     return sum(
         math.prod(shape.shape[is_stacked(name) :])
         for name, shape in parameter_shapes(config).items()
-        if name.startswith("decoder.") or name in VOCABULARY_TABLES
+        if not in_encoder(name) or name in vocabulary_tables(config)
     )
 
 

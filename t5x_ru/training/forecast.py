@@ -1,6 +1,5 @@
 """What a run would take on hardware that is not here, from its request alone."""
 
-import dataclasses
 from typing import Any
 
 from t5x_ru.buckets import locate
@@ -16,9 +15,8 @@ from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import sizing
 from t5x_ru.training.chips import CHIPS
 from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
-from t5x_ru.training.diet import NATIVE_OBJECTIVES
 from t5x_ru.training.footprint import USABLE, Grid, Placement, Workload
-from t5x_ru.training.optimizers import usual_optimizer
+from t5x_ru.training.origin import adjusted_config
 from t5x_ru.training.run_folder import RunFolder
 from t5x_ru.training.settings import SUMMARIES, Macros, overlay
 
@@ -42,8 +40,9 @@ def forecast(request: Request, devices: int, chip_name: str | None, utilisation:
         config,
         _lengths(request, macros, config, assumed),
         rows,
-        macros.get("OPTIMIZER") or usual_optimizer(config, "INITIAL_CHECKPOINT_PATH" in macros),
+        macros.get("OPTIMIZER") or config.usual_optimizer("INITIAL_CHECKPOINT_PATH" in macros),
         macros.get("DTYPE", "bfloat16"),
+        macros.get("ENCODER_OPTIMIZER"),
     )
     if chip_name is not None:
         require_choice("--chip", chip_name := chip_name.lower().removeprefix("tpu").strip(" -_"), CHIPS)
@@ -96,8 +95,8 @@ def _settings_and_model(request: Request, assumed: list[str]) -> tuple[Macros, M
         stored = run.manifest()
         return overlay(request.defaults, stored.settings, request.given), stored.model
     macros = overlay(request.defaults, request.given)
-    if "INITIAL_CHECKPOINT_PATH" in macros:
-        return macros, open_config(macros["INITIAL_CHECKPOINT_PATH"], macros.get("REVISION"))
+    if name := macros.get("INITIAL_CHECKPOINT_PATH"):
+        return macros, adjusted_config(request, *open_config(name, macros.get("REVISION")), name)
     if "VOCABULARY" in macros and locate(macros["VOCABULARY"]).exists():
         size = Vocabulary.load(macros["VOCABULARY"]).size
     elif "DATA" in macros and TokenCache.is_at(folder := locate(macros["DATA"])):
@@ -109,8 +108,7 @@ def _settings_and_model(request: Request, assumed: list[str]) -> tuple[Macros, M
         assumed.append(
             f"a new run of {DEFAULT_MODEL_FILE} (--gin_file, --init, or --out with an existing run)"
         )
-    architecture = dataclasses.asdict(request.new_architecture())
-    return macros, ModelConfig(**architecture, vocab_size=size, start_id=0, end_id=1, pad_id=0)
+    return macros, request.new_config(size)
 
 
 def _lengths(request: Request, macros: Macros, config: ModelConfig, assumed: list[str]) -> Lengths:
@@ -119,7 +117,7 @@ def _lengths(request: Request, macros: Macros, config: ModelConfig, assumed: lis
     task = macros.get("MIXTURE_OR_TASK_NAME", "")
     usual = next((name for name in OBJECTIVES if task.endswith(name)), macros.get("OBJECTIVE"))
     if request.command == "pretrain":
-        usual = usual or NATIVE_OBJECTIVES.get(config.family, "span_corruption")
+        usual = usual or config.usual_objective
     choices = [entry.get("objective", usual or SUMMARIES) for entry in macros.get("MIXTURE", [{}])]
     if "targets" not in given and SUMMARIES in choices:
         assumed.append(f"summaries of up to {_USUAL_LENGTHS.targets} tokens (TASK_FEATURE_LENGTHS)")
@@ -131,4 +129,10 @@ def _lengths(request: Request, macros: Macros, config: ModelConfig, assumed: lis
     )
     for feature, length in ("inputs", inputs), ("targets", targets):
         config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
-    return Lengths(inputs, targets)
+    rows = [
+        (inputs, targets)
+        if choice == SUMMARIES
+        else make_objective(choice, request.objectives).row(inputs, targets)
+        for choice in choices
+    ]
+    return Lengths(*map(max, zip(*rows, strict=True)))

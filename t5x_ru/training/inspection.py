@@ -9,6 +9,7 @@ from jaxtyping import Int
 from t5x_ru.data.batch import Example, Lengths
 from t5x_ru.data.cache import Block
 from t5x_ru.evaluation.traits import new_ngram_shares
+from t5x_ru.objectives import Objective
 from t5x_ru.objectives.marks import Marks
 from t5x_ru.text.framing import Tokens
 from t5x_ru.text.vocabulary import Vocabulary
@@ -31,7 +32,7 @@ def inspect(diet: Diet, vocabulary: Vocabulary, embedded: int, shown: int) -> di
             for row in map(stream.row, range(count))
         ]
     )
-    padding = 100 - 100 * rows[:, 1:].mean(0) / stream.lengths
+    padding = 100 * (stream.lengths - rows[:, 1:].mean(0)) / np.maximum(stream.lengths, 1)
     return {
         "lengths": stream.lengths._asdict(),
         "rows_per_epoch": stream.rows_per_epoch,
@@ -59,10 +60,10 @@ def _part(feed: Feed, vocabulary: Vocabulary, marks: Marks, shown: int) -> dict[
         "documents": len(train),
         "validation_documents": len(validation or ()),
         "skipped_blank": train.total("blank"),
-        "unknown": _by_feature([100 * np.mean(flags) for flags in unknown]),
+        "unknown": _by_feature([100 * flags.sum() / max(len(flags), 1) for flags in unknown]),
         "histograms": {"inputs": _histogram(sizes[:, 0])},
         "examples": [
-            _spelt(example, tokens, vocabulary, marks)
+            _spelt(example, tokens, marks, part.objective)
             for example, tokens in _spread(list(zip(examples, whole, strict=True)), shown)
         ],
     }
@@ -85,7 +86,10 @@ def _whole(block: Block, key: list[int]) -> Example:
     return block.shard.read("inputs", *key[:2]), block.shard.read("targets", *key[2:])
 
 
-def _spelt(example: Example, whole: Example | None, vocabulary: Vocabulary, marks: Marks) -> dict[str, Any]:
+def _spelt(
+    example: Example, whole: Example | None, marks: Marks, objective: Objective | None
+) -> dict[str, Any]:
+    vocabulary = marks.vocabulary
     spelt: dict[str, Any] = {
         name: _spell(tokens, vocabulary, marks)
         for name, tokens in zip(Lengths._fields, example, strict=False)
@@ -95,9 +99,12 @@ def _spelt(example: Example, whole: Example | None, vocabulary: Vocabulary, mark
         cut = np.add([*map(len, whole)], vocabulary.framing.sizes) - [*map(len, example)]
         spelt["tokens_cut"] = dict(zip(Lengths._fields, cut.tolist(), strict=True))
     for table in example[2:]:
-        spelt["masked"] = [
-            {"place": int(at), "token": vocabulary.token_at(token)} for at, token in np.asarray(table)
-        ]
+        name_of = (
+            ["leave", "pick"].__getitem__
+            if objective and objective.labels == "sentences"
+            else vocabulary.token_at
+        )
+        spelt["masked"] = [{"place": at, "token": name_of(label)} for at, label in np.asarray(table).tolist()]
     return spelt
 
 

@@ -117,8 +117,8 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
                 profiling.enter_context(record.profile())
             elif step == done + _PROFILED.stop:
                 profiling.close()
-            rate = settings.rates(step)
-            state, measures = trainer.step(state, batch, step, rate)
+            rate, encoder_rate = settings.rates(step), settings.encoder_rates(step)
+            state, measures = trainer.step(state, batch, step, rate, encoder_rate)
             stopping = vote(bool(signals)) and step < last
             meter.add(measures)
             writer.check()
@@ -131,6 +131,8 @@ def _train(plan: Plan, run: RunFolder, state: State, done: int, profile: bool) -
                 continue
             number = skips.batch_of(step)
             place = {"batch": number, "epoch": number * rows / stream.rows_per_epoch, "learning_rate": rate}
+            if settings.encoder_rates != settings.rates:
+                place["encoder_learning_rate"] = encoder_rate
             record.write(step, place | meter.read())
             if not bars_are_shown():
                 log.info("Step %d of %d: %s", step, last, meter.status)
@@ -211,5 +213,7 @@ def _describe(plan: Plan, done: int) -> None:
         *(trainer.compute.dtype, settings.train_steps, epochs, settings.batch_size),
         *(settings.optimizer, settings.learning_rate),
     )
+    if settings.encoder_learning_rate is not None:
+        log.info("The encoder's peak rate is %g (ENCODER_LEARNING_RATE).", settings.encoder_learning_rate)
     if done:
         log.info("Resuming after step %d.", done)

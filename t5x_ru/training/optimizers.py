@@ -15,7 +15,7 @@ import optax
 from jaxtyping import Array, Float
 
 from t5x_ru.models.config import ModelConfig
-from t5x_ru.models.parameters import VOCABULARY_TABLES, Parameters, Shapes, is_stacked, trained_names
+from t5x_ru.models.parameters import Parameters, Shapes, in_encoder, is_stacked, trained_names, true_size
 from t5x_ru.sharding import sharding_of
 
 Statistics = dict[str, Any]  # an Optax state for each parameter
@@ -39,18 +39,10 @@ RULES = {
 }
 
 
-def usual_optimizer(config: ModelConfig, pretrained: bool) -> str:
-    if config.style.biases:  # these start at zero, where a step in proportion to their size cannot move them
-        return "adamw"
-    return "adafactor" if pretrained else "adamw_rms"
-
-
 def usual_rate(name: str, config: ModelConfig, pretrained: bool) -> float:
     if RULES[name].follows_scale:
         return 1e-3 if pretrained else 1e-2
-    if config.style.init_std:  # weights far smaller than T5's take smaller steps
-        return 3e-5 if pretrained else float(f"{min(1e-3, 0.25 / config.embed_dim):.2g}")
-    return 3e-4 if pretrained else 1e-3
+    return config.adam_rate(pretrained)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +50,11 @@ class Optimizer:
     name: str
     config: ModelConfig
     weight_decay: float = 0.0  # decoupled, and only of matrices
+    of_encoder: str | None = None  # if the encoder has another
 
     def init(self, parameters: Parameters) -> Statistics:
         return {
-            name: _by_layer(name, RULES[self.name].direction.init)(parameters[name])
+            name: _by_layer(name, self._rule(name).direction.init)(parameters[name])
             for name in trained_names(self.config)
         }
 
@@ -79,10 +72,16 @@ class Optimizer:
 
     @jax.named_scope("optimizer")
     def update(
-        self, parameters: Parameters, statistics: Statistics, gradients: Parameters, rate: Float[Array, ""]
+        self,
+        parameters: Parameters,
+        statistics: Statistics,
+        gradients: Parameters,
+        rate: Float[Array, ""],
+        encoder_rate: Float[Array, ""] | None = None,
     ) -> tuple[Parameters, Statistics]:
+        rates = [rate, rate if encoder_rate is None else encoder_rate]
         results = {
-            name: _by_layer(name, functools.partial(self._update_one, name, rate))(
+            name: _by_layer(name, functools.partial(self._update_one, name, rates[in_encoder(name)]))(
                 parameters[name], statistics[name], gradients[name]
             )
             for name in statistics
@@ -90,11 +89,13 @@ class Optimizer:
         moved = {name: weights for name, (weights, _) in results.items()}
         return parameters | moved, {name: state for name, (_, state) in results.items()}
 
+    def _rule(self, name: str) -> Rule:
+        return RULES[self.of_encoder if self.of_encoder and in_encoder(name) else self.name]
+
     def _update_one(
         self, name: str, rate: Float[Array, ""], weights: Weights, state: Any, gradient: Weights
     ) -> tuple[Weights, Any]:
-        rule = RULES[self.name]
-        size = self.config.vocab_size * self.config.embed_dim if name in VOCABULARY_TABLES else weights.size
+        rule, size = self._rule(name), true_size(self.config, name, weights.shape)
 
         def rms(values: Weights) -> Float[Array, ""]:
             return jnp.sqrt(jnp.sum(values * values) / size)

@@ -9,9 +9,10 @@ from t5x_ru.buckets import locate, resolved
 from t5x_ru.data.cache import TokenCache
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.families import make_config
 from t5x_ru.models.parameters import Parameters, Shapes, initialize
-from t5x_ru.opening import open_model
-from t5x_ru.saved_model import structural_decoding
+from t5x_ru.opening import open_start
+from t5x_ru.saved_model import SavedModel, structural_decoding
 from t5x_ru.text.languages import UNSTATED
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.configuration import Request
@@ -36,17 +37,17 @@ class Origin:
 
 def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Origin:
     if name := macros.get("INITIAL_CHECKPOINT_PATH"):
-        saved = open_model(name, macros.get("REVISION"))
+        saved = open_start(name, macros.get("REVISION"))
         if codes := _language_codes(saved.vocabulary, macros):
             saved = saved.with_languages(*codes)
-        _require_architecture(
-            request, saved.config, f"{name} has", "--init brings its own, so leave the model file out."
-        )
+        if "SEPARATOR" in macros:
+            saved = saved.with_separator(macros["SEPARATOR"])
+        config = adjusted_config(request, saved.config, saved.lacks, name)
         base_model = saved.training.get("base_model") if locate(name).exists() else name
         return Origin(
-            saved.config,
+            config,
             saved.vocabulary,
-            saved.read_parameters,
+            functools.partial(_completed, saved, config, macros["RANDOM_SEED"]),
             saved.prefix,
             base_model,
             saved.max_input_tokens if saved.training else 0,
@@ -61,17 +62,33 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
         )
     if codes := _language_codes(vocabulary, macros):
         vocabulary = vocabulary.with_languages(*codes)
-    architecture = request.new_architecture()
-    config = ModelConfig(
-        **dataclasses.asdict(architecture),
-        vocab_size=vocabulary.size,
-        start_id=vocabulary.framing.targets.after[-1]
-        if architecture.style.starts_with_end
-        else vocabulary.pad_id,
-        end_id=vocabulary.eos_id,
-        pad_id=vocabulary.pad_id,
-    )
+    config = request.new_config(vocabulary.size)
+    vocabulary = vocabulary.with_conventions(config.conventions)
+    if "SEPARATOR" in macros:
+        vocabulary = vocabulary.with_separator(macros["SEPARATOR"])
+    config = config.with_ids_of(vocabulary)
     return Origin(config, vocabulary, functools.partial(initialize, config, macros["RANDOM_SEED"]))
+
+
+def adjusted_config(request: Request, config: ModelConfig, lacks: str | None, name: str) -> ModelConfig:
+    """An initial model's, with the fields that a run may change: those that none of its weights depend on."""
+    free = {
+        field: value
+        for field, value in request.architecture.items()
+        if field in config.adjustable or (lacks and field.startswith(lacks))
+    }
+    config = make_config(**dataclasses.asdict(config) | free)
+    _require_architecture(
+        request, config, f"{name} has", "--init brings its own, so leave the model file out."
+    )
+    return config
+
+
+def _completed(saved: SavedModel, config: ModelConfig, seed: int, shapes: Shapes) -> Parameters:
+    """The initial model's parameters, and new ones for the part that it lacks."""
+    new = {name: shape for name, shape in shapes.items() if saved.lacks and name.startswith(saved.lacks)}
+    found = saved.read_parameters({name: shape for name, shape in shapes.items() if name not in new})
+    return found | initialize(config, seed, new) if new else found
 
 
 def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
@@ -107,11 +124,10 @@ def _language_codes(vocabulary: Vocabulary, macros: Macros) -> tuple[str, str] |
 
 
 def _require_architecture(request: Request, config: ModelConfig, subject: str, remedy: str) -> None:
-    for name, value in request.architecture.items():
-        if getattr(config, name) != value:
-            raise UserError(
-                f"{subject} Architecture.{name} {getattr(config, name)!r}, not {value!r}; {remedy}"
-            )
+    for name in sorted(request.architecture, key=lambda name: name != "family"):
+        own, value = config.architecture.get(name), request.architecture[name]
+        if own != value:
+            raise UserError(f"{subject} Architecture.{name} {own!r}, not {value!r}; {remedy}")
 
 
 def _difference(ours: Vocabulary, other: Vocabulary) -> str:

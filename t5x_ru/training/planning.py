@@ -3,9 +3,7 @@
 import dataclasses
 import logging
 import math
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,14 +13,14 @@ from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import Compute, ModelConfig
 from t5x_ru.models.dropout import Dropout
-from t5x_ru.models.parameters import Parameters, Shapes
+from t5x_ru.models.parameters import Parameters, Shapes, in_encoder, trained_names
 from t5x_ru.objectives import make_objective
 from t5x_ru.sharding import adapt_mesh, make_mesh, note_replicated, shard_count
 from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training import diet, sizing
 from t5x_ru.training.configuration import DEFAULT_MODEL_FILE, Request
 from t5x_ru.training.footprint import Workload
-from t5x_ru.training.optimizers import Optimizer, usual_optimizer, usual_rate
+from t5x_ru.training.optimizers import Optimizer, usual_rate
 from t5x_ru.training.origin import Origin, new_origin, stored_origin
 from t5x_ru.training.run_folder import Manifest, RunFolder
 from t5x_ru.training.settings import SUMMARIES, Macros, Settings, overlay
@@ -43,6 +41,9 @@ _FIXED = (
     "REVISION",
     "SRC_LANG",
     "TGT_LANG",
+    "SEPARATOR",
+    "ENCODER_OPTIMIZER",
+    "ENTMAX_ALPHA",
 )
 
 
@@ -74,21 +75,25 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
     if batch_is_free:
         macros["BATCH_SIZE"] = sizing.narrowed_batch(macros["BATCH_SIZE"], food.widening, multiple)
     _settle_schedule(macros, config, stream.rows_per_epoch)
-    work = Workload(config, lengths, macros["BATCH_SIZE"], macros["OPTIMIZER"], compute.dtype)
+    work = Workload(
+        config,
+        lengths,
+        macros["BATCH_SIZE"],
+        macros["OPTIMIZER"],
+        compute.dtype,
+        macros.get("ENCODER_OPTIMIZER"),
+    )
     placement = sizing.place(work, mesh, macros, request.given, bool(stored and stored.devices != devices))
     macros["NUM_MICROBATCHES"], macros["REMAT"] = placement.microbatches, placement.remat
     compute = dataclasses.replace(compute, remat=placement.remat)
     note_replicated(mesh, config.axis_sizes)
     settings = Settings.from_macros(macros)
 
-    decoding = origin.decoding | {"max_length": lengths.targets + 1} | settings.decoding
-    decoding = {name: value for name, value in decoding.items() if value is not None}
+    decoding = _decoding(origin, settings, lengths.targets or settings.task_feature_lengths["targets"])
     options = resolve_options(decoding, {}, config.vocab_size)
     validation = None
     if settings.eval_period:
-        validation = (
-            Validation(food.feeds, settings.eval_examples, vocabulary, options, settings.best_metric) or None
-        )
+        validation = Validation(food.feeds, settings, origin, options) or None
         if validation is None:
             log.warning(
                 "The data has no validation examples, so the run is not scored, and its model is the latest."
@@ -129,10 +134,8 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
 
 def plan_diet(request: Request, run: RunFolder | None) -> tuple[Origin, diet.Diet]:
     """Just the model and the data, which depend on no device."""
-    with tempfile.TemporaryDirectory() as empty:
-        run = run or RunFolder(Path(empty))
-        request, macros, stored, earlier = _settle_request(request, run)
-        return _settle_diet(request, run, macros, stored, earlier)[:2]
+    request, macros, stored, earlier = _settle_request(request, run)
+    return _settle_diet(request, run, macros, stored, earlier)[:2]
 
 
 def usual_command(request: Request, run: RunFolder | None) -> str:
@@ -148,9 +151,11 @@ def usual_command(request: Request, run: RunFolder | None) -> str:
 
 
 def _settle_request(
-    request: Request, run: RunFolder
+    request: Request, run: RunFolder | None
 ) -> tuple[Request, Macros, Manifest | None, Manifest | None]:
     """Also gives the manifest of a run that resumes, and that of any earlier start in its folder."""
+    if run is None:
+        return request, overlay(request.defaults, request.given), None, None
     stored = run.manifest() if run.checkpoints.steps() else None
     earlier = stored
     if run.exists() and not stored and not request.given.keys() & {"DATA", "MIXTURE_OR_TASK_NAME", "MIXTURE"}:
@@ -165,17 +170,25 @@ def _settle_request(
 
 
 def _settle_diet(
-    request: Request, run: RunFolder, macros: Macros, stored: Manifest | None, earlier: Manifest | None
+    request: Request, run: RunFolder | None, macros: Macros, stored: Manifest | None, earlier: Manifest | None
 ) -> tuple[Origin, diet.Diet, dict[str, dict[str, Any]]]:
     """Also gives the fields set of each objective."""
     sources = diet.sources_of(macros)
     built = next(filter(None, [source.built_cache for source in sources]), None)
-    origin = stored_origin(request, run, stored) if stored else new_origin(request, macros, built)
+    origin = stored_origin(request, run, stored) if run and stored else new_origin(request, macros, built)
     config, vocabulary = origin.config, origin.vocabulary
     if not (earlier or request.architecture or "INITIAL_CHECKPOINT_PATH" in macros):
         log.info("No model file is given, so the model is %s.", DEFAULT_MODEL_FILE)
-    asked = resolve_options(origin.decoding | {"max_length": 2}, macros["DECODING"], config.vocab_size)
-    config.require_length("The length in DECODING", asked.steps)
+    asked = resolve_options(origin.decoding | config.length_option(1), macros["DECODING"], config.vocab_size)
+    config.require_options(asked, "The length in DECODING")
+    if named := [
+        name
+        for name in macros
+        if name.startswith("ENCODER_") and not any(map(in_encoder, trained_names(config)))
+    ]:
+        raise UserError(f"{named[0]} is set, and a {config.family} model has no encoder; leave it out.")
+    if (separator := vocabulary.spec.conventions.separator) is not None:
+        macros["SEPARATOR"] = separator
     for feature, length in macros.get("TASK_FEATURE_LENGTHS", {}).items():
         least = getattr(vocabulary.framing, feature).size + 1
         config.require_length(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, least)
@@ -196,9 +209,17 @@ def _settle_diet(
     if macros["PREFIX"] and not summarized:
         raise UserError("A prefix is for summaries, and pretraining takes none; leave it out.")
     food = diet.prepare(parts, macros, origin)
-    if stored:
+    if run and stored:
         _require_same_data(food, stored, run)
     return origin, food, fields
+
+
+def _decoding(origin: Origin, settings: Settings, targets: int) -> dict[str, Any]:
+    """The model's defaults."""
+    alpha = settings.entmax_alpha or 1
+    sparse = {"entmax_alpha": alpha, "top_k": 0} if alpha > 1 else {}  # entmax cuts the tail by itself
+    decoding = origin.decoding | origin.config.length_option(targets) | sparse | settings.decoding
+    return {name: value for name, value in decoding.items() if value is not None}
 
 
 def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, compute: Compute) -> Trainer:
@@ -206,11 +227,12 @@ def _trainer(settings: Settings, origin: Origin, mesh: jax.sharding.Mesh, comput
         origin.config,
         mesh,
         compute,
-        Optimizer(settings.optimizer, origin.config, settings.weight_decay),
+        Optimizer(settings.optimizer, origin.config, settings.weight_decay, settings.encoder_optimizer),
         Dropout(settings.dropout_rate, settings.random_seed),
         settings.label_smoothing,
         settings.z_loss,
         settings.max_gradient_norm,
+        settings.entmax_alpha or 1.0,
     )
 
 
@@ -231,7 +253,7 @@ def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -
     pretrained = "INITIAL_CHECKPOINT_PATH" in macros
     epochs = macros.pop("EPOCHS", 3 if pretrained else 10)
     steps = macros.get("TRAIN_STEPS") or math.ceil(epochs * rows_per_epoch / macros["BATCH_SIZE"])
-    optimizer = macros.get("OPTIMIZER") or usual_optimizer(config, pretrained)
+    optimizer = macros.get("OPTIMIZER") or config.usual_optimizer(pretrained)
     period = min(max(math.ceil(steps / 10), 50), 1000)
     derived = {
         "TRAIN_STEPS": steps,
@@ -244,6 +266,14 @@ def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -
         "EVAL_PERIOD": 2 * period,
     }
     macros.update(derived | macros)
+    if own := macros.get("ENCODER_OPTIMIZER"):
+        macros.setdefault(
+            "ENCODER_LEARNING_RATE",
+            (own == "adamw" and config.encoder_rate) or usual_rate(own, config, pretrained),
+        )
+    if config.encoder_rate and pretrained:  # it waits for the new decoder's gradients to make sense
+        macros.setdefault("ENCODER_WARMUP_STEPS", 2 * macros["WARMUP_STEPS"])
+        macros.setdefault("ENCODER_LEARNING_RATE", config.encoder_rate)
 
 
 def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:

@@ -14,6 +14,7 @@ from t5x_ru import hosts
 from t5x_ru.buckets import names_in, remove_folder, resolved
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
+from t5x_ru.models.families import make_config
 from t5x_ru.saved_model import SavedModel
 from t5x_ru.storage import read_versioned, write_file, write_json
 from t5x_ru.text.vocabulary import Vocabulary
@@ -61,7 +62,7 @@ class RunFolder:
         stored = read_versioned(self.path / MANIFEST_FILE, FORMAT_VERSION)
         del stored["format_version"]
         try:
-            return Manifest(model=ModelConfig(**stored.pop("model")), **stored)
+            return Manifest(model=make_config(**stored.pop("model")), **stored)
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{self.path / MANIFEST_FILE} is damaged ({error}); restore it from a good copy."
@@ -93,7 +94,12 @@ class RunFolder:
             decoding=manifest.decoding,
             prefix=settings["PREFIX"],
             max_input_tokens=settings["TASK_FEATURE_LENGTHS"]["inputs"],
-            training={"step": progress.step, "metrics": progress.metrics, "base_model": manifest.base_model}
+            training={
+                "step": progress.step,
+                "metrics": progress.metrics,
+                "base_model": manifest.base_model,
+                "objectives": [part["objective"] for part in manifest.data],
+            }
             | {
                 name.lower(): settings[name]
                 for name in ("BATCH_SIZE", "OPTIMIZER", "LEARNING_RATE", "SOURCE_FIELD", "TARGET_FIELD")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from t5x_ru.data.batch import Lengths
+from t5x_ru.decoding.options import require_alpha
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number
 from t5x_ru.evaluation.metrics import ROUGE_NAMES
 from t5x_ru.models.config import REMAT_CHOICES
@@ -126,6 +127,7 @@ class Settings:
     revision: str | None = _setting(_path)
     src_lang: str | None = _setting(_text)
     tgt_lang: str | None = _setting(_text)
+    separator: str | None = _setting(_text)
     train_steps: int = _setting(require_integer)
     epochs: float | None = _setting(functools.partial(require_number, minimum=1e-9))
     skip_batches: list[list[int]] = _setting(_ranges)
@@ -141,9 +143,13 @@ class Settings:
     warmup_steps: int = _setting(_count)
     decay_steps: int = _setting(require_integer)
     final_rate_fraction: float = _setting(_share)
+    encoder_optimizer: str | None = _setting(_one_of(*RULES))
+    encoder_learning_rate: float | None = _setting(require_number)
+    encoder_warmup_steps: int | None = _setting(_count)
     weight_decay: float = _setting(require_number)
     max_gradient_norm: float = _setting(require_number)
     label_smoothing: float = _setting(_share)
+    entmax_alpha: float | None = _setting(require_alpha)
     z_loss: float = _setting(require_number)
     dropout_rate: float = _setting(_share)
     random_seed: int = _setting(_seed)
@@ -166,6 +172,13 @@ class Settings:
     def rates(self) -> Schedule:
         return Schedule(
             self.schedule, self.learning_rate, self.warmup_steps, self.decay_steps, self.final_rate_fraction
+        )
+
+    @property
+    def encoder_rates(self) -> Schedule:
+        own: dict[str, Any] = {"peak": self.encoder_learning_rate, "warmup_steps": self.encoder_warmup_steps}
+        return dataclasses.replace(
+            self.rates, **{name: value for name, value in own.items() if value is not None}
         )
 
 

@@ -17,7 +17,6 @@ from t5x_ru.training.settings import Macros
 
 _LONGEST_INPUT, _LONGEST_TARGET = 512, 1024
 _MOST_PADDING = 0.045  # in a sample, so that the whole has under 5%
-_CPU_MICROBATCH_TOKENS = 512  # a CPU is fastest on work that stays in its cache
 
 
 def fitting_lengths(sizes: Int[np.ndarray, "examples 2"], known_input: int, config: ModelConfig) -> Lengths:
@@ -89,7 +88,7 @@ def place(work: Workload, mesh: jax.sharding.Mesh, macros: Macros, given: Macros
             else work.settle(grid, limit, microbatches, remat)
         )
     counts, tokens = work.microbatch_counts(grid), work.rows // grid.row_shards * sum(work.lengths)
-    fewest = next((count for count in counts if tokens / count <= _CPU_MICROBATCH_TOKENS), counts[-1])
+    fewest = next((count for count in counts if tokens / count <= work.config.cpu_tokens), counts[-1])
     return Placement(grid, microbatches or fewest, remat or "none")
 
 

@@ -5,18 +5,19 @@ import json
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from t5x_ru.data.batch import Example
 from t5x_ru.data.cache import CachedSplit
 from t5x_ru.data.views import View
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.errors import UserError
+from t5x_ru.evaluation.likelihood import TokenScores, likelihood_of
 from t5x_ru.evaluation.metrics import rouge
 from t5x_ru.inference import Runner
 from t5x_ru.progress import progress_bar
-from t5x_ru.text.vocabulary import Vocabulary
+from t5x_ru.text.framing import Tokens
 from t5x_ru.training.diet import Feed
+from t5x_ru.training.origin import Origin
+from t5x_ru.training.settings import Settings
 
 _MOST_BLOCKS = 64  # of a corpus, whose held-out split may be large
 
@@ -28,43 +29,55 @@ class Validation:
     """
 
     def __init__(
-        self, feeds: Sequence[Feed], count: int, vocabulary: Vocabulary, options: DecodingOptions, metric: str
+        self, feeds: Sequence[Feed], settings: Settings, origin: Origin, options: DecodingOptions
     ) -> None:
-        self._examples: list[Example] = []
-        self._articles: list[Example] = []
-        self._references: list[str] = []
-        basis: list[object] = [repr(options)]
+        self._examples: list[list[Example]] = []  # of each part
+        self._articles: list[Tokens] = []
+        self._pairs: list[tuple[str, str]] = []
+        basis: list[object] = [
+            repr(options),
+            *(item for item in options.own.items() if item[0] not in repr(options)),
+        ]
         for part, view, _, split in feeds:
             if not split:
                 continue
-            wanted = math.ceil(count * part.rate / sum(feed.part.rate for feed in feeds))
+            wanted = math.ceil(settings.eval_examples * part.rate / sum(feed.part.rate for feed in feeds))
             chosen = _spread(split, view, wanted, _MOST_BLOCKS if part.objective else len(split.blocks))
-            self._examples += chosen.values()
+            self._examples.append([one[:2] if view.lengths.targets else one for one in chosen.values()])
             basis.append([split.digest, len(chosen), repr(part.objective)])
             if not part.objective:
-                self._articles += chosen.values()
-                self._references += [
-                    summary for index, (_, summary) in enumerate(split.texts()) if index in chosen
+                room = origin.config.input_room(view.lengths.inputs, options.steps)
+                self._articles += [
+                    origin.vocabulary.framing.inputs.shortened(one[0], room) for one in chosen.values()
                 ]
-        if self._examples and not self._articles and metric != "loss":
+                self._pairs += [pair for index, pair in enumerate(split.texts()) if index in chosen]
+        metric = settings.best_metric
+        if len(self) and not self._articles and metric != "loss":
             raise UserError(
                 f"BEST_METRIC is {metric}, and there are no summaries to score; set it to 'loss'."
             )
-        self._vocabulary, self._options, self._metric = vocabulary, options, metric
+        self._origin, self._options, self._metric = origin, options, metric
+        self._alpha = settings.entmax_alpha or 1.0
         self.yardstick = f"{metric}-{hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:12]}"
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return sum(map(len, self._examples))
 
     def __call__(self, runner: Runner) -> dict[str, float]:
         with progress_bar("Validating", len(self._articles) or None) as advance:
-            scores = runner.log_probabilities([example[:2] for example in self._examples])
-            found = runner.generate(
-                [example[0] for example in self._articles], self._options, progress=advance
+            scores = TokenScores.joined(
+                [one for part in self._examples for one in runner.scores(part, alpha=self._alpha)]
             )
-        summaries = [self._vocabulary.decode(best[0].tokens) if best else "" for best in found]
-        loss = float(-np.concatenate(scores).mean(dtype=np.float64))
-        return {"loss": loss} | (rouge(self._references, summaries) if summaries else {})
+            found = runner.generate(self._articles, self._options, progress=advance)
+        metrics = {"loss": float(scores.loss.mean())}
+        if self._alpha > 1:
+            sparse = likelihood_of(scores, self._origin.config.vocab_size)
+            metrics |= {name: sparse[name] for name in ("epsilon_perplexity", "sparsemax_score")}
+        summaries = [
+            self._origin.vocabulary.decode(best[0].tokens, text) if best else ""
+            for best, (text, _) in zip(found, self._pairs, strict=True)
+        ]
+        return metrics | (rouge([summary for _, summary in self._pairs], summaries) if summaries else {})
 
     def score(self, metrics: dict[str, float]) -> float | None:
         """What chooses the best checkpoint. A model that has diverged has no score."""

@@ -42,10 +42,9 @@ def twelve_steps(mixed, process, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kills", [20])
-def test_a_run_killed_at_random_moments_ends_with_the_same_weights(cli, mixed, tmp_path, kills):
-    chance, run, in_a_save = random.Random(kills), tmp_path / "killed", 0
-    for kill in range(kills):
+def test_a_run_killed_at_random_moments_ends_with_the_same_weights(cli, mixed, tmp_path):
+    chance, run, in_a_save = random.Random(20), tmp_path / "killed", 0
+    for kill in range(20):
         with started(*mixed, "--out", run, "--steps", 100_000) as child:
             wait_for(child, "Step " if kill % 5 != 4 else "Resuming")
             time.sleep(chance.uniform(0, 0.8))

@@ -16,6 +16,7 @@ from t5x_ru.training.step import Trainer
 
 import tiny
 
+WIDE = {"embed_dim": 256, "mlp_dim": 1024, "head_dim": 64, "decoder_layers": 8}
 XXL = [
     "--gin_file",
     "models/t5_1_1_xxl.gin",
@@ -57,7 +58,9 @@ def products(jaxpr):
     return total
 
 
-@pytest.mark.parametrize("variant", [{}, tiny.V1_1 | {"head_dim": 12, "decoder_layers": 3}, tiny.BART])
+@pytest.mark.parametrize(
+    "variant", [{}, tiny.V1_1 | {"head_dim": 12, "decoder_layers": 3}, tiny.BART, *tiny.OTHERS.values()]
+)
 def test_the_flops_are_those_of_the_real_step(variant):
     config, lengths = tiny.config(**variant), Lengths(24, 10)
     traced = trainer_for(config).trace(batch_shapes(4, 2, lengths, 0, host_mesh()))
@@ -73,6 +76,17 @@ def test_the_working_memory_is_near_the_compilers(remat):
     real = trainer_for(config, remat).compile(batch_shapes(16, 1, lengths, 0, host_mesh())).memory_analysis()
     planned = Workload(config, lengths, 16, "adamw", "float32").memory(Placement(Grid(1, 1, 1), 1, remat))
     print(remat, sum(planned[2:]) / real.temp_size_in_bytes)
+    assert 1 <= sum(planned[2:]) / real.temp_size_in_bytes < 1.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant", [tiny.POINTER | {"embed_dim": 128, "hidden_dim": 256}, tiny.GPT | WIDE], ids=["pointer", "gpt"]
+)
+def test_the_working_memory_of_other_networks_is_near_the_compilers(variant):
+    config, lengths = tiny.config(**variant, vocab_size=8000), Lengths(256, 64)
+    real = trainer_for(config).compile(batch_shapes(16, 1, lengths, 0, host_mesh())).memory_analysis()
+    planned = Workload(config, lengths, 16, "adamw", "float32").memory(Placement(Grid(1, 1, 1), 1, "none"))
     assert 1 <= sum(planned[2:]) / real.temp_size_in_bytes < 1.6
 
 

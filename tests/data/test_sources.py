@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from t5x_ru.data.cache import Contents
@@ -25,6 +27,11 @@ def test_a_cache_is_reused_until_the_file_or_the_prefix_changes(table, vocabular
 
     assert folder(ROWS) == folder(ROWS, name="moved.jsonl")
     assert len({folder(ROWS), folder(ROWS[::-1]), folder(ROWS, "а ")}) == 3
+
+
+def test_json_lines_keep_the_key_that_stored_caches_have(table, vocabulary):
+    identity = Source(str(path := table(ROWS))).recipe(vocabulary, Contents()).identity
+    assert identity == [1, [hashlib.sha256(path.read_bytes()).hexdigest()], ("text", "summary", None)]
 
 
 def test_a_built_cache_is_refused_for_another_prefix(token_cache, vocabulary):

@@ -35,7 +35,7 @@ def pair(tmp_path_factory):
     theirs.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCAB, config.embed_dim))
     theirs.save_pretrained(folder)
     shapes = parameter_shapes(config, host_mesh())
-    parameters = read_parameters(open_tensors(folder), t5.weight_map(config), config, shapes)
+    parameters = read_parameters(open_tensors(folder), t5.weight_map(config), shapes)
     return Runner(assemble(config, parameters), host_mesh(), Compute(on_cpu=True)), theirs
 
 
@@ -131,6 +131,9 @@ def test_a_sample_depends_on_its_seed_and_document_alone(pair, num_beams):
         ({"num_return_sequences": 3}, "raise num_beams"),
         ({"bad_words_ids": [[VOCAB]]}, "run from 0 to 11"),
         ({"max_new_tokens": 10**9}, "limits"),
+        ({"entmax_alpha": 3}, "to 2 .sparsemax"),
+        ({"uid_max": -1}, "at least 0"),
+        ({"uid_squared": 1, "do_sample": True}, "guides a search"),
     ],
 )
 def test_a_wrong_option_raises(given, cause):

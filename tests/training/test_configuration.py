@@ -1,12 +1,9 @@
-import dataclasses
-
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from t5x_ru.errors import UserError
 from t5x_ru.hub.families import write_config
-from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.parameters import count_parameters
 from t5x_ru.packaged import CONFIG_FOLDER, packaged_configs
 from t5x_ru.training.configuration import read_request
@@ -14,21 +11,24 @@ from t5x_ru.training.settings import MACRO_NAMES
 
 
 def model_of(file, vocab_size=32128):
-    architecture = dataclasses.asdict(read_request([file]).new_architecture())
-    return ModelConfig(**architecture, vocab_size=vocab_size, start_id=0, end_id=1, pad_id=0)
+    return read_request([file]).new_config(vocab_size)
 
 
-@pytest.mark.parametrize("file", [name for name in packaged_configs() if name.startswith("models/")])
+@pytest.mark.parametrize(
+    "file", [name for name, line in packaged_configs().items() if "parameters with" in line]
+)
 def test_a_model_file_has_the_size_that_it_states_and_transformers_counts(file):
     *_, size, _, _, tokens, _ = packaged_configs()[file].split()
     config = model_of(file, int(tokens.replace(",", "")))
+    stated = float(size[:-1]) * {"M": 1e6, "B": 1e9}[size[-1]]
+    assert count_parameters(config) == pytest.approx(stated, rel=0.03)
+    if config.family == "pointer_generator":
+        return
+    kind = AutoModelForCausalLM if config.continues_input else AutoModelForSeq2SeqLM
     with torch.device("meta"):
-        theirs = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(**write_config(config)))
+        theirs = kind.from_config(AutoConfig.for_model(**write_config(config)))
     head = 0 if config.tie_embeddings else theirs.lm_head.weight.numel()  # transformers 5 ties every new T5
     assert count_parameters(config) == theirs.num_parameters(only_trainable=True) + head
-    assert count_parameters(config) == pytest.approx(
-        float(size[:-1]) * {"M": 1e6, "B": 1e9}[size[-1]], rel=0.03
-    )
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_flags_beat_bindings_which_beat_files(tmp_path, encoding):
         "OPTIMIZER": "adamw",
         "DECAY_STEPS": 9,
     }
-    assert (request.new_architecture().embed_dim, request.new_architecture().mlp_dim) == (96, 2048)
+    assert (request.new_config(100).embed_dim, request.new_config(100).mlp_dim) == (96, 2048)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from t5x_ru.models.parameters import VOCABULARY_TABLES, initialize, is_stacked
+from t5x_ru.models.parameters import initialize, is_stacked, vocabulary_tables
 from t5x_ru.training.optimizers import Optimizer
 
 import tiny
@@ -21,7 +21,7 @@ REFERENCES = {
 def separate(parameters):
     """Each layer's matrices on their own, and the tables without their padding."""
     return {
-        (name, layer): np.asarray(part[: CONFIG.vocab_size] if name in VOCABULARY_TABLES else part)
+        (name, layer): np.asarray(part[: CONFIG.vocab_size] if name in vocabulary_tables(CONFIG) else part)
         for name, whole in parameters.items()
         for layer, part in enumerate(whole if is_stacked(name) else [whole])
     }
@@ -48,3 +48,17 @@ def test_stacked_layers_move_as_separate_matrices_do_in_optax(name):
     for key, value in separate(parameters).items():
         np.testing.assert_allclose(value, expected[key], atol=1e-6, rtol=1e-5, err_msg=str(key))
     assert not np.any(parameters["embedding.table"][CONFIG.vocab_size :])
+
+
+def test_the_encoder_moves_by_its_own_optimizer_and_rate():
+    config = tiny.config(**tiny.BERTSUM)
+    parameters, gradients = initialize(config, 0), initialize(config, 1)
+
+    def moved(optimizer, *rates):
+        return jax.jit(optimizer.update)(parameters, optimizer.init(parameters), gradients, *rates)[0]
+
+    found = moved(Optimizer("adamw", config, of_encoder="adamw_rms"), 0.01, 0.3)
+    of_encoder, of_rest = moved(Optimizer("adamw_rms", config), 0.3), moved(Optimizer("adamw", config), 0.01)
+    for name, value in found.items():
+        own = name.split(".")[0] in ("encoder", "encoder_embedding", "encoder_segments")
+        np.testing.assert_allclose(value, (of_encoder if own else of_rest)[name], atol=1e-6, err_msg=name)

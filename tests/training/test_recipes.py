@@ -1,7 +1,5 @@
 """Every shipped gin file loads, and its step can be traced."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -9,14 +7,14 @@ import seqio
 
 import t5x_ru.tasks  # noqa: F401 (registers the tasks)
 from t5x_ru.data.batch import Lengths, make_batch
-from t5x_ru.models.config import Compute, ModelConfig
+from t5x_ru.models.config import Compute
 from t5x_ru.objectives import make_objective
 from t5x_ru.objectives.interface import Room
 from t5x_ru.objectives.marks import Marks
 from t5x_ru.packaged import packaged_configs
 from t5x_ru.sharding import host_mesh
 from t5x_ru.training.configuration import read_request
-from t5x_ru.training.optimizers import Optimizer, usual_optimizer
+from t5x_ru.training.optimizers import Optimizer
 from t5x_ru.training.step import Trainer
 
 # The shapes of the models that recipes start from.
@@ -41,12 +39,10 @@ def test_the_step_traces(file, vocabulary):
         objective = make_objective(macros["OBJECTIVE"], request.objectives)
         assert objective == make_objective(macros["OBJECTIVE"])  # the files state the defaults
         objective.check(Room(lengths.inputs - 1, lengths.targets - 1), Marks(vocabulary, vocabulary.size))
-    if "INITIAL_CHECKPOINT_PATH" in macros:
+    if not request.architecture and "INITIAL_CHECKPOINT_PATH" in macros:
         request = read_request([INITIAL[macros["INITIAL_CHECKPOINT_PATH"]]])
-    config = ModelConfig(
-        **dataclasses.asdict(request.new_architecture()), vocab_size=32000, start_id=0, end_id=1, pad_id=0
-    )
-    optimizer = Optimizer(macros.get("OPTIMIZER", usual_optimizer(config, False)), config)
+    config = request.new_config(32000)
+    optimizer = Optimizer(macros.get("OPTIMIZER", config.usual_optimizer(False)), config)
     trainer = Trainer(config, host_mesh(), Compute("bfloat16"), optimizer)
     batch = jax.tree.map(lambda part: part[None], make_batch([[]] * macros.get("BATCH_SIZE", 8), lengths))
     state, measures = jax.eval_shape(trainer._step, trainer.shapes, batch, 1, 0.1)

@@ -12,7 +12,7 @@ from t5x_ru.data.loader import batch_shapes
 from t5x_ru.models import kernels
 from t5x_ru.models.config import Compute
 from t5x_ru.models.dropout import Dropout
-from t5x_ru.models.parameters import assemble, initialize
+from t5x_ru.models.parameters import assemble, initialize, trained_names
 from t5x_ru.opening import open_model
 from t5x_ru.sharding import host_mesh
 from t5x_ru.text.framing import Frame
@@ -45,9 +45,12 @@ def assert_same_gradients(trainer, first, second):
     )
     assert float(loss) == pytest.approx(float(other_loss), abs=1e-5)
     for name, gradient in gradients.items():
-        if name.endswith(
-            ("key.bias", "logits_bias")
-        ):  # softmax ignores the one, and the other is not trained
+        # Softmax ignores the first, and summaries train none of the others.
+        if (
+            name.endswith("key.bias")
+            or name.startswith("picker")
+            or name not in trained_names(trainer.config)
+        ):
             continue
         assert np.abs(gradient).max() > 0
         np.testing.assert_allclose(
@@ -56,10 +59,16 @@ def assert_same_gradients(trainer, first, second):
 
 
 @pytest.mark.parametrize(
-    "variant", [{}, pytest.param(tiny.V1_1, marks=pytest.mark.slow), tiny.BART], ids=["v1.0", "v1.1", "bart"]
+    "variant",
+    [
+        {},
+        *(pytest.param(one, marks=pytest.mark.slow) for one in (tiny.V1_1, tiny.BART)),
+        *tiny.OTHERS.values(),
+    ],
+    ids=["v1.0", "v1.1", "bart", *tiny.OTHERS],
 )
 def test_packing_changes_neither_loss_nor_gradients(variant):
-    examples = tiny.examples(0, 8)
+    examples = [([2, *inputs[1:]], targets) for inputs, targets in tiny.examples(0, 8)]  # with a first marker
     packed = make_batch([examples[:3], examples[3:4], [], examples[4:]], Lengths(80, 40))
     trainer = trainer_for(tiny.config(**variant), label_smoothing=0.1, z_loss=1e-3)
     assert_same_gradients(trainer, in_parts(unpacked(examples)), in_parts(packed))

@@ -1,4 +1,7 @@
-"""Orbax reports a failure for every array in flight, pages of it, where we report it once."""
+"""Imports Orbax when it is needed, which takes a second, and quietens it.
+
+It reports a failure for every array in flight, pages of it, where we report it once.
+"""
 
 import functools
 import logging
@@ -12,7 +15,9 @@ _ABANDONED = ("Encountered error while reading array", "Event loop is closed")
 
 
 @functools.cache
-def quieten_orbax() -> None:
+def load_orbax() -> Any:
+    import orbax.checkpoint
+
     for logger in absl_logging.get_absl_logger(), logging.getLogger("asyncio"):
         logger.addFilter(_is_news)
     usual = sys.unraisablehook
@@ -22,6 +27,7 @@ def quieten_orbax() -> None:
             usual(problem)
 
     sys.unraisablehook = hook
+    return orbax.checkpoint
 
 
 def _is_news(record: logging.LogRecord) -> bool:

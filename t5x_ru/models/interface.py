@@ -1,0 +1,61 @@
+"""All that training, scoring and decoding ask of a network."""
+
+import abc
+from typing import Any, NamedTuple, Protocol, Self
+
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_ru.data.batch import Batch
+from t5x_ru.decoding.interface import Stepper
+from t5x_ru.models.config import Compute, ModelConfig
+from t5x_ru.models.dropout import NO_DROPOUT, Dropout
+
+
+class Prediction(NamedTuple):
+    """A network's answer up to its logits, which the loss makes a few positions at a time."""
+
+    # A pytree whose weights have a row for each of its `columns` logits, of which `size` are not padding.
+    # It is called with the states and then the given arrays.
+    head: Any
+    states: tuple[Float[Array, "batch length ..."], ...]
+    targets: Int[Array, "batch length"]
+    counted: Bool[Array, "batch length"]
+    given: tuple[Int[Array, "batch length ..."], ...] = ()
+    penalties: Float[Array, "batch length"] | None = None  # added to the objective, and not to the loss
+
+    def logits(self) -> Float[Array, "batch length columns"]:
+        return self.head(*self.states, *self.given)
+
+
+class Network(nnx.Module, abc.ABC):
+    """Built from its config and `nnx.Rngs`. Each parameter names its logical axes."""
+
+    config: ModelConfig
+
+    @abc.abstractmethod
+    def predict(self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT) -> list[Prediction]:
+        """One for each of `batch.counted()`. The examples of a row must not see each other."""
+
+    def for_training(self, compute: Compute) -> Self:
+        """The same function in the form that trains fastest."""
+        return self
+
+
+class Reader(Stepper, Protocol):
+    """A pytree that takes a network over to decode with it. Its memory and state have a row a document."""
+
+    model: Any
+    compute: Compute
+
+    def read(self, inputs: Int[Array, "batch length"], segments: Int[Array, "batch length"]) -> Any:
+        """The memory of documents. Zeros that lengthen any of its arrays must count as padding."""
+
+    def start(self, memory: Any, beams: int, steps: int) -> Any:
+        """The state before the first step, with room for `steps`."""
+
+    def extend(self, state: Any, steps: int) -> Any:
+        """The same with more room."""
+
+    def cache_bytes(self, length: int, slots: int) -> int:
+        """Of one document's state, with a slot for each step and beam."""

@@ -1,0 +1,37 @@
+"""BERT's tokenizer, which transformers builds from its settings whatever the files say."""
+
+import json
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+FILE = "vocab.txt"
+ROLES = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "bos_token": "[CLS]",
+    "eos_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
+# WordPiece forgets the spaces around punctuation. These are put back as Russian has them.
+_SPACING = [
+    (r" (?=[»)\]:;%…])", ""),
+    (r"(?<=[«(\[]) ", ""),
+    (r"(?<=\w) - (?=\w)", "-"),
+    # A straight quote closes if an even number of them follow it, and else opens.
+    (r' (?="[^"]*(?:"[^"]*"[^"]*)*\z)', ""),
+    (r'(?<=") (?=[^"]*"[^"]*(?:"[^"]*"[^"]*)*\z)', ""),
+]
+
+
+def define(ids: dict[str, int], unknown: str, settings: dict[str, Any]) -> dict[str, Any]:
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tidying = [decoders.Replace(Regex(pattern), spelling) for pattern, spelling in _SPACING]
+    tokenizer.decoder = decoders.Sequence([decoders.WordPiece(), decoders.Fuse(), *tidying])
+    return json.loads(tokenizer.to_str())
