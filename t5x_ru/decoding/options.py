@@ -160,6 +160,8 @@ def resolve_options(
     values["eos_token_id"] = token_ids("eos_token_id", [ends] if isinstance(ends, int) else ends)
     words = words if isinstance(words, list | tuple) else [words]
     values["bad_words_ids"] = tuple(token_ids("bad_words_ids", word) for word in words)
+    if values.get("entmax_alpha", 1) != 1:  # it cuts the tail by itself
+        values.setdefault("top_k", 0)
     return DecodingOptions(**values)
 
 

@@ -217,7 +217,7 @@ def _settle_diet(
 def _decoding(origin: Origin, settings: Settings, targets: int) -> dict[str, Any]:
     """The model's defaults."""
     alpha = settings.entmax_alpha or 1
-    sparse = {"entmax_alpha": alpha, "top_k": 0} if alpha > 1 else {}  # entmax cuts the tail by itself
+    sparse = {"entmax_alpha": alpha} if alpha > 1 else {}
     decoding = origin.decoding | origin.config.length_option(targets) | sparse | settings.decoding
     return {name: value for name, value in decoding.items() if value is not None}
 

@@ -139,3 +139,8 @@ def test_a_sample_depends_on_its_seed_and_document_alone(pair, num_beams):
 def test_a_wrong_option_raises(given, cause):
     with pytest.raises(UserError, match=cause):
         resolve_options(IDS, given, VOCAB)
+
+
+def test_entmax_samples_without_top_k_unless_that_is_given():
+    given = [{}, {"entmax_alpha": 1.5}, {"entmax_alpha": 1.5, "top_k": 5}]
+    assert [resolve_options(IDS, one, VOCAB).top_k for one in given] == [50, 0, 5]
