@@ -21,7 +21,7 @@ def open_model(model: str | Path, revision: str | None = None) -> SavedModel:
     saved = open_start(model, revision)
     if saved.lacks:
         raise UserError(
-            f"{model} has no {saved.lacks}, so it cannot write; make it a summarizer with "
+            f"{model} has no trained {saved.lacks}, so it cannot write; make it a summarizer with "
             f"`t5x-ru finetune --init {model}`."
         )
     return saved

@@ -52,7 +52,7 @@ class ObjectiveStep:
         derived = target_length(objective, framing, given["inputs"])
         lengths = Lengths(given["inputs"], given.get("targets", derived))
         # A seqio example has no place for the encoder's labels.
-        if objective.masked_share:
+        if objective.label_share:
             objective = dataclasses.replace(objective, **{"masked_lm": 0.0})
         view = Noising(framing, lengths, objective, Marks(vocabulary, vocabulary.size))
         contents = Contents(summaries=False, sentences=objective.needs_sentences)

@@ -171,7 +171,7 @@ def _print(found: dict[str, Any], systems: list["System"]) -> None:
     for trait in found["reference"]:
         line(trait, (f"{one[trait]:6.2f}" for one in [*each, found["reference"]]))
     if measures := next(filter(None, (system.likelihood for system in systems)), None):
-        print()
+        print("\nPer token, so only for comparing models with the same vocabulary")
         for measure in measures:
             line(
                 measure,

@@ -72,8 +72,6 @@ def load(name: str, options: argparse.Namespace, fields: Sequence[str] = ()) -> 
     with hosts.together():
         choices = given(options, "revision", "src_lang", "tgt_lang", "separator", "dtype", "mesh")
         model = Summarizer.load(name, **choices)
-    if model.saved.training.get("objectives") == ["extraction"]:
-        log.warning("%s has learnt only to pick sentences; to have it write, fine-tune it with --init.", name)
     for field, usual in ("source_field", "text"), ("target_field", "summary"):
         trained = model.saved.training.get(field, usual)
         if field in fields and getattr(options, field) is None and trained != usual:

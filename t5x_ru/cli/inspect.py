@@ -69,8 +69,9 @@ def _print_part(part: dict[str, Any], lengths: dict[str, int]) -> None:
                 "  to guess: " + printable(", ".join(f"{one['token']} at {one['place']}" for one in masked))
             )
     for name, histogram in part["histograms"].items():
+        room = lengths[name] if "truncated" in part else max(lengths.values())
         subject = "documents" if name == "inputs" else "summaries"
-        print(f"\nTokens in the {subject}: median {histogram['median']:,.0f}; a row holds {lengths[name]}")
+        print(f"\nTokens in the {subject}: median {histogram['median']:,.0f}; a row holds {room}")
         most = max(one["count"] for one in histogram["bins"])
         for one in histogram["bins"]:
             bar = "█" * -(-_BAR * one["count"] // most)

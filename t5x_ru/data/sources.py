@@ -232,7 +232,15 @@ class Source:
             return False
 
     def _require_fit(self, cache: TokenCache, vocabulary: Vocabulary, wanted: Contents) -> None:
-        held = cache.contents
+        held, conventions = cache.contents, vocabulary.spec.conventions
+        if (
+            cache.vocabulary.fingerprint != vocabulary.fingerprint
+            and cache.vocabulary.spec.conventions != conventions
+        ):
+            raise UserError(
+                f"{self} was built for another kind of model; give the --init that it was built with, or "
+                "build it anew with `t5x-ru data cache --init`."
+            )
         for fits, problem in (
             (cache.vocabulary.fingerprint == vocabulary.fingerprint, "with another vocabulary"),
             (held.prefix == wanted.prefix, f"with the prefix {held.prefix!r}, not {wanted.prefix!r}"),

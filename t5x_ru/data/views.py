@@ -33,20 +33,28 @@ class View(Protocol):
 class Pairs:
     framing: Framing
     lengths: Lengths
+    together: int | None = None  # the most tokens of an example, if its text and summary share positions
+
+    def kept(self, sizes: Sizes) -> Sizes:
+        """Of examples of these sizes, frames counted. If they are too long together, the text gives way."""
+        inputs, targets = np.minimum(sizes, self.lengths).T
+        if self.together:
+            targets = np.minimum(targets, self.together - self.framing.inputs.size - 1)
+            inputs = np.minimum(inputs, self.together - targets)
+        return np.stack([inputs, targets], axis=1)
 
     def survey(self, block: Block) -> tuple[Keys, Sizes]:
         ends = block.ends()[:, :2]
         keys = np.stack([ends[:-1], ends[1:]], axis=2).reshape(-1, 4)
-        return keys, np.minimum(np.diff(ends, axis=0) + self.framing.sizes, self.lengths)
+        return keys, self.kept(np.diff(ends, axis=0) + self.framing.sizes)
 
     def example(self, shard: Shard, key: list[int], seed: list[int]) -> Example:
+        (lengths,) = self.kept(np.subtract([key[1::2]], key[::2]) + self.framing.sizes).tolist()
         inputs, targets = (
             shard.read(array, start, min(stop, start + length))
-            for array, start, stop, length in zip(
-                Lengths._fields, key[::2], key[1::2], self.lengths, strict=True
-            )
+            for array, start, stop, length in zip(Lengths._fields, key[::2], key[1::2], lengths, strict=True)
         )
-        return self.framing.around((inputs, targets), self.lengths)
+        return self.framing.around((inputs, targets), lengths)
 
 
 def target_length(objective: Objective, framing: Framing, inputs: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from t5x_ru.errors import UserError
 from t5x_ru.hub.families import model_type_of
 from t5x_ru.models.parameters import Parameters, Shapes, parameter_shapes, vocabulary_tables
 from t5x_ru.saved_model import SavedModel
@@ -18,6 +19,10 @@ def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
     """The model with at most `size` pieces, and the same logits for those."""
     config, vocabulary = saved.config, saved.vocabulary
     model_type_of(config, saved.lacks)  # the result is a Hugging Face folder
+    if saved.lacks and saved.training:
+        raise UserError(
+            f"{saved.name} has no trained {saved.lacks}; trim the model it started from, or fine-tune it."
+        )
     special = {name: getattr(config, name) for name in ("start_id", "end_id", "pad_id")}
     needed = [
         *special.values(),

@@ -42,6 +42,7 @@ class BertSumConfig(TransformerConfig):
 
     conventions: ClassVar[Conventions] = Conventions(marks_sentences=True)
     encoder_rate: ClassVar[float | None] = 2e-5
+    starts_from: ClassVar[str | None] = "a pretrained BERT"
     labels: ClassVar[str | None] = "sentences"
 
     @functools.cached_property

@@ -54,6 +54,7 @@ class ModelConfig(abc.ABC):
     continues_input: ClassVar[bool] = False  # what it writes goes on from what it read, in one sequence
     cpu_tokens: ClassVar[int] = 512  # of a microbatch; a CPU is fastest on work that stays in its cache
     encoder_rate: ClassVar[float | None] = None  # the usual peak, if its encoder learns at a rate of its own
+    starts_from: ClassVar[str | None] = None  # what --init must be, if it is never trained from scratch
     refused_options: ClassVar[tuple[str, ...]] = ()  # of decoding
     labels: ClassVar[str | None] = None  # what it can guess within its input: "tokens" or "sentences"
 
@@ -127,10 +128,6 @@ class ModelConfig(abc.ABC):
     def input_room(self, wanted: int, written: int) -> int:
         """As many of `wanted` input tokens as leave room to write `written` more."""
         return wanted
-
-    def row_for(self, lengths: Lengths, longest_target: int) -> Lengths:
-        """The row that it trains on, when asked for this one."""
-        return lengths
 
     def length_option(self, tokens: int) -> dict[str, int]:
         """The decoding option that lets it write this many."""

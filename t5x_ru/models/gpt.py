@@ -56,10 +56,6 @@ class GptConfig(TransformerConfig):
             )
         return min(wanted, self.max_positions - written)
 
-    def row_for(self, lengths: Lengths, longest_target: int) -> Lengths:
-        """The text gives way, and the summary never."""
-        return Lengths(self.input_room(lengths.inputs, longest_target), max(lengths.targets, longest_target))
-
     def length_option(self, tokens: int) -> dict[str, int]:
         return {"max_new_tokens": min(tokens, self.max_positions // 2)}
 

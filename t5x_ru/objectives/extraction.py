@@ -25,8 +25,8 @@ class Extraction(Objective):
         return False  # the tokens mark them
 
     @property
-    def masked_share(self) -> float:
-        return 0.5
+    def label_share(self) -> float:
+        return 0.5  # a marker at every other place
 
     def frames(self, usual: Framing) -> Framing:
         return Framing(usual.inputs, NO_FRAME)

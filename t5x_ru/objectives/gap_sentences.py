@@ -38,7 +38,7 @@ class GapSentences(Objective):
             )
 
     @property
-    def masked_share(self) -> float:
+    def label_share(self) -> float:
         return self.masked_lm
 
     def target_room(self, input_room: int) -> int:

@@ -36,14 +36,15 @@ class Objective(abc.ABC):
     name: ClassVar[str]
     labels: ClassVar[str] = "tokens"  # what the encoder guesses, if anything; or "sentences"
     needs_summaries: ClassVar[bool] = False
+    reads_inputs: ClassVar[bool] = True  # else they only start the targets, and need no room
 
     @property
     def needs_sentences(self) -> bool:
         return True
 
     @property
-    def masked_share(self) -> float:
-        """The most of its inputs that the encoder is asked to predict."""
+    def label_share(self) -> float:
+        """The most of its inputs at which the encoder predicts a label."""
         return 0.0
 
     def frames(self, usual: Framing) -> Framing:

@@ -18,6 +18,7 @@ from t5x_ru.text.framing import NO_FRAME, Framing
 @dataclasses.dataclass(frozen=True)
 class LanguageModeling(Objective):
     name = "language_modeling"
+    reads_inputs = False
 
     @property
     def needs_sentences(self) -> bool:

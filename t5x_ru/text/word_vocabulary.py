@@ -20,7 +20,6 @@ EXTENSION = [f"<word_{number}>" for number in range(400)]  # as many as the pape
 _SPECIAL = ["<pad>", "</s>", UNKNOWN, "<s>"]
 _LEAST_TEXTS = 3  # so more than one article and its summary: training must meet unknown words too
 _MIN_SIZE, _MAX_SIZE = 10, 1_000_000
-_PUNCTUATION = re.compile(r" ?\W ?")
 
 
 def train_words(texts: Iterable[str], size: int) -> bytes:
@@ -60,6 +59,7 @@ class Extension:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, first = tokenizer, tokenizer.get_vocab()[EXTENSION[0]]
         self._unknown, self.ids = tokenizer.token_to_id(UNKNOWN), range(first, first + len(EXTENSION))
+        self._split = tokenizer.pre_tokenizer.pre_tokenize_str
 
     def words_of(self, document: str, encoding: Encoding | None = None) -> dict[str, int]:
         read = self._read(document, encoding or self._tokenizer.encode(document))
@@ -69,15 +69,15 @@ class Extension:
         return [words.get(word, token) for token, word in self._read(text, encoding)]
 
     def decode(self, ids: Iterable[int], document: str | None) -> str:
-        """Without its document, a word of the extension is spelt as its id is."""
+        """Without its document, a word of the extension is spelt by its number."""
         own = None if document is None else {index: word for word, index in self.words_of(document).items()}
         text, after_word = [], False
         for index in ids:
             piece = self._tokenizer.id_to_token(index)
-            if own is not None and index in self.ids:
-                piece = own.get(index, UNKNOWN)
+            if index in self.ids:
+                piece = f"⟦word{index - self.ids.start}⟧" if own is None else own.get(index, UNKNOWN)
             if piece and (piece == UNKNOWN or piece not in _SPECIAL):
-                is_word = not _PUNCTUATION.fullmatch(piece)
+                is_word = len(piece.strip(" ")) > 1 or len(self._split(f"a{piece}")) == 1
                 text.append(" " * (is_word and after_word) + piece)
                 after_word = is_word
         return "".join(text).strip()

@@ -13,14 +13,14 @@ ROLES = {
     "eos_token": "[SEP]",
     "mask_token": "[MASK]",
 }
-# WordPiece forgets the spaces around punctuation. These are put back as Russian has them.
-_SPACING = [
-    (r" (?=[»)\]:;%…])", ""),
-    (r"(?<=[«(\[]) ", ""),
-    (r"(?<=\w) - (?=\w)", "-"),
-    # A straight quote closes if an even number of them follow it, and else opens.
-    (r' (?="[^"]*(?:"[^"]*"[^"]*)*\z)', ""),
-    (r'(?<=") (?=[^"]*"[^"]*(?:"[^"]*"[^"]*)*\z)', ""),
+_IN_QUOTES = r'\A(?:[^"]*"[^"]*")*[^"]*"'  # an odd number of straight ones
+# WordPiece forgets which punctuation had spaces around it. These spaces are likelier wrong than right.
+_STRAY_SPACES = [
+    r" (?=[»)\]:;%…])",
+    r"(?<=[«(\[]) ",
+    r"(?<=\d[.,:]) (?=\d)",
+    r"(?<=\w) (?=[-/] \w)|(?<=\w [-/]) (?=\w)",
+    rf'(?<={_IN_QUOTES}) |(?<={_IN_QUOTES}[^"]*) (?=")',
 ]
 
 
@@ -32,6 +32,6 @@ def define(ids: dict[str, int], unknown: str, settings: dict[str, Any]) -> dict[
         lowercase=settings.get("do_lower_case", True),
     )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tidying = [decoders.Replace(Regex(pattern), spelling) for pattern, spelling in _SPACING]
+    tidying = [decoders.Replace(Regex(pattern), "") for pattern in _STRAY_SPACES]
     tokenizer.decoder = decoders.Sequence([decoders.WordPiece(), decoders.Fuse(), *tidying])
     return json.loads(tokenizer.to_str())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from t5x_ru.data.batch import Lengths
-from t5x_ru.data.cache import CachedSplit, Contents, TokenCache
+from t5x_ru.data.cache import CachedSplit, Contents
 from t5x_ru.data.mixing import Mixture
 from t5x_ru.data.sources import Source
 from t5x_ru.data.stream import RowStream
@@ -113,11 +113,8 @@ def parts_of(
             else:
                 chosen = _usual_objective(source, macros.get("OBJECTIVE"), config)
             objective = None if chosen == SUMMARIES else make_objective(chosen, bindings)
-            if objective and objective.masked_share and objective.labels != config.labels:
-                raise UserError(
-                    f"With these settings, {objective.name} has the encoder label {objective.labels}, "
-                    f"which that of a {config.family} model cannot; choose another objective or model."
-                )
+            if objective:
+                _require_suited(objective, config)
             parts.append(Part(source, objective, entry.get("rate", 1) * rate / total))
     used = {part.objective.name for part in parts if part.objective}
     if used and not pretraining:
@@ -131,6 +128,18 @@ def parts_of(
             "leave it out, or list all the objectives in MIXTURE."
         )
     return parts
+
+
+def _require_suited(objective: Objective, config: ModelConfig) -> None:
+    if objective.label_share and objective.labels != config.labels:
+        raise UserError(
+            f"With these settings, {objective.name} has the encoder label {objective.labels}, which that of a "
+            f"{config.family} model cannot; choose another objective or model."
+        )
+    if config.conventions.marks_sentences and objective.labels != "sentences":
+        raise UserError(
+            f"{objective.name} would mangle a {config.family} model's sentence marks; use extraction."
+        )
 
 
 def _usual_objective(source: Source, asked: str | None, config: ModelConfig) -> str | dict[str, Any]:
@@ -182,7 +191,7 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
 
     feeds, streams = [], []
     for number, (part, cache) in enumerate(zip(parts, caches, strict=True)):
-        view = _view(part, cache, lengths, origin, marks)
+        view = _view(part, cache.splits[TRAIN], lengths, origin, marks)
         feeds.append(Feed(part, view, cache.splits[TRAIN], cache.splits.get(VALIDATION)))
         streams.append(RowStream(cache.splits[TRAIN], view, macros["PACK"], [macros["RANDOM_SEED"], number]))
         if not streams[-1].rows_per_epoch:
@@ -192,25 +201,31 @@ def prepare(parts: list[Part], macros: Macros, origin: Origin) -> Diet:
             )
     lengths = Lengths(*np.max([feed.view.lengths for feed in feeds], axis=0).tolist())
     masks = math.ceil(
-        lengths.inputs * max(part.objective.masked_share if part.objective else 0 for part in parts)
+        lengths.inputs * max(part.objective.label_share if part.objective else 0 for part in parts)
     )
     return Diet(
         feeds, Mixture(streams, [part.rate for part in parts], lengths, masks), lengths.inputs / narrowest
     )
 
 
-def _view(part: Part, cache: TokenCache, lengths: Lengths, origin: Origin, marks: Marks | None) -> View:
+def _view(part: Part, train: CachedSplit, lengths: Lengths, origin: Origin, marks: Marks | None) -> View:
     config, framing = origin.config, origin.vocabulary.framing
     if part.objective and marks:
-        if Lengths(*part.objective.row(*lengths)) == lengths:  # else it has a layout of its own
-            lengths = config.row_for(lengths, lengths.targets)
-        return Noising(framing, lengths, part.objective, marks)
-    splits = filter(None, map(cache.splits.get, (TRAIN, VALIDATION)))
-    lengths = config.row_for(
-        lengths, max(int(split.lengths()[:, 1].max()) for split in splits) + framing.targets.size
-    )
-    config.require_length("The room for the text", lengths.inputs, framing.inputs.size + 1)
-    return Pairs(framing, lengths)
+        inputs = (
+            config.input_room(lengths.inputs, lengths.targets)
+            if part.objective.reads_inputs
+            else lengths.inputs
+        )
+        return Noising(framing, lengths._replace(inputs=inputs), part.objective, marks)
+    if not (config.continues_input and config.longest):
+        return Pairs(framing, lengths)
+    sizes = train.lengths()[:, 1] + framing.targets.size
+    if sizes.max() + framing.inputs.size >= config.longest:
+        raise UserError(
+            f"Training example {sizes.argmax() + 1} of {part.source} has a summary of {sizes.max()} "
+            f"tokens, and the model has {config.longest} positions for it and its text; shorten or remove it."
+        )
+    return Pairs(framing, lengths._replace(targets=max(lengths.targets, int(sizes.max()))), config.longest)
 
 
 def describe(diet: Diet, origin: Origin) -> None:
@@ -225,8 +240,9 @@ def describe(diet: Diet, origin: Origin) -> None:
             sizes = f"{len(train):,} documents of {train.total('tokens'):,} tokens in all"
             log.info("%s%s; %s in rows of %d and %d tokens.", share, sizes, part.objective.name, *lengths)
             _describe_waste(share, view, train)
-        else:
-            cut = (train.lengths() + origin.vocabulary.framing.sizes > lengths).sum(axis=0)
+        elif isinstance(view, Pairs):
+            whole = train.lengths() + view.framing.sizes
+            cut = (whole > view.kept(whole)).sum(axis=0)
             log.info(
                 "%s%d training examples; %d texts are truncated to %d tokens, and %d summaries to %d.",
                 *(share, len(train), cut[0], lengths.inputs, cut[1], lengths.targets),

@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from t5x_ru.data.batch import Example, Lengths
 from t5x_ru.data.cache import Block
+from t5x_ru.data.views import Pairs
 from t5x_ru.evaluation.traits import new_ngram_shares
 from t5x_ru.objectives import Objective
 from t5x_ru.objectives.marks import Marks
@@ -67,10 +68,10 @@ def _part(feed: Feed, vocabulary: Vocabulary, marks: Marks, shown: int) -> dict[
             for example, tokens in _spread(list(zip(examples, whole, strict=True)), shown)
         ],
     }
-    if part.objective:  # it cuts a long document into passages, and loses nothing
+    if not isinstance(view, Pairs):  # an objective cuts a long document into passages, and loses nothing
         return figures
     figures["histograms"]["targets"] = _histogram(sizes[:, 1])
-    lost = np.maximum(sizes - view.lengths, 0)
+    lost = sizes - view.kept(sizes)
     texts, summaries = ([vocabulary.decode(one[side]) for one in whole if one] for side in (0, 1))
     return figures | {
         "truncated": _by_feature(100 * np.mean(lost > 0, axis=0)),
@@ -111,7 +112,7 @@ def _spelt(
 def _spell(tokens: Tokens, vocabulary: Vocabulary, marks: Marks) -> str:
     """Tokens that are not text, such as masks, stand in ⟦brackets⟧."""
     parts = []
-    ordinary = np.isin(tokens, marks.ordinary)
+    ordinary = np.isin(tokens, [*marks.ordinary, *(vocabulary.extension.ids if vocabulary.extension else ())])
     for is_text, run in itertools.groupby(
         zip(np.asarray(tokens).tolist(), ordinary, strict=True), lambda one: one[1]
     ):

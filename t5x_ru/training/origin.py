@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from t5x_ru.data.cache import TokenCache
 from t5x_ru.errors import UserError
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.families import make_config
-from t5x_ru.models.parameters import Parameters, Shapes, initialize
+from t5x_ru.models.parameters import Parameters, Shapes, initialize, parameter_shapes
 from t5x_ru.opening import open_start
 from t5x_ru.saved_model import SavedModel, structural_decoding
 from t5x_ru.text.languages import UNSTATED
@@ -18,6 +19,8 @@ from t5x_ru.text.vocabulary import Vocabulary
 from t5x_ru.training.configuration import Request
 from t5x_ru.training.run_folder import Manifest, RunFolder
 from t5x_ru.training.settings import Macros
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Origin:
     prefix: str = ""
     base_model: str | None = None
     known_input: int = 0  # the input length of the run that it comes from
+    lacks: str | None = None  # a part that is new, where the rest is not
 
     @property
     def decoding(self) -> dict[str, Any]:
@@ -43,6 +47,8 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
         if "SEPARATOR" in macros:
             saved = saved.with_separator(macros["SEPARATOR"])
         config = adjusted_config(request, saved.config, saved.lacks, name)
+        if (alpha := saved.decoding.get("entmax_alpha", 1)) > 1 and "ENTMAX_ALPHA" not in macros:
+            log.warning("%s uses entmax, and this run softmax; --gin.ENTMAX_ALPHA=%g keeps it.", name, alpha)
         base_model = saved.training.get("base_model") if locate(name).exists() else name
         return Origin(
             config,
@@ -51,6 +57,7 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
             saved.prefix,
             base_model,
             saved.max_input_tokens if saved.training else 0,
+            saved.lacks,
         )
     if "VOCABULARY" in macros:
         vocabulary = Vocabulary.load(macros["VOCABULARY"])
@@ -63,6 +70,10 @@ def new_origin(request: Request, macros: Macros, cache: TokenCache | None) -> Or
     if codes := _language_codes(vocabulary, macros):
         vocabulary = vocabulary.with_languages(*codes)
     config = request.new_config(vocabulary.size)
+    if config.starts_from:
+        raise UserError(
+            f"A {config.family} model starts from {config.starts_from}; give one as --init, with no --vocab."
+        )
     vocabulary = vocabulary.with_conventions(config.conventions)
     if "SEPARATOR" in macros:
         vocabulary = vocabulary.with_separator(macros["SEPARATOR"])
@@ -79,16 +90,18 @@ def adjusted_config(request: Request, config: ModelConfig, lacks: str | None, na
     }
     config = make_config(**dataclasses.asdict(config) | free)
     _require_architecture(
-        request, config, f"{name} has", "--init brings its own, so leave the model file out."
+        request, config, f"{name} has", "--init brings its own, so leave the model file or that setting out."
     )
     return config
 
 
 def _completed(saved: SavedModel, config: ModelConfig, seed: int, shapes: Shapes) -> Parameters:
     """The initial model's parameters, and new ones for the part that it lacks."""
-    new = {name: shape for name, shape in shapes.items() if saved.lacks and name.startswith(saved.lacks)}
-    found = saved.read_parameters({name: shape for name, shape in shapes.items() if name not in new})
-    return found | initialize(config, seed, new) if new else found
+    if not saved.lacks:
+        return saved.read_parameters(shapes)
+    new = {name: shape for name, shape in shapes.items() if name.startswith(saved.lacks)}
+    found = saved.read_parameters(parameter_shapes(saved.config, next(iter(new.values())).sharding.mesh))
+    return found | initialize(config, seed, new)
 
 
 def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
@@ -103,12 +116,17 @@ def stored_origin(request: Request, run: RunFolder, stored: Manifest) -> Origin:
     if file and first_model:
         raise UserError(f"{start}, not from scratch; {remedy}")
     gone = file and file == stored.settings.get("VOCABULARY") and not locate(file).exists()
-    if file and not gone and (other := Vocabulary.load(file)).fingerprint != vocabulary.fingerprint:
+    other = (
+        Vocabulary.load(file).with_conventions(vocabulary.spec.conventions)
+        if file and not gone
+        else vocabulary
+    )
+    if other.fingerprint != vocabulary.fingerprint:
         raise UserError(
             f"{run.path} has another vocabulary than {file} ({_difference(vocabulary, other)}); {remedy}"
         )
     latest = functools.partial(run.checkpoints.read, run.checkpoints.steps()[-1], "parameters")
-    return Origin(stored.model, vocabulary, latest, base_model=stored.base_model)
+    return Origin(stored.model, vocabulary, latest, base_model=stored.base_model, lacks=stored.lacks)
 
 
 def _language_codes(vocabulary: Vocabulary, macros: Macros) -> tuple[str, str] | None:

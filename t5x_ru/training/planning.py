@@ -122,6 +122,7 @@ def plan_run(request: Request, run: RunFolder) -> Plan:
             devices=devices,
             base_model=origin.base_model,
             validated=validation is not None,
+            lacks=None if lengths.targets else origin.lacks,
         ),
         vocabulary=vocabulary,
         trainer=_trainer(settings, origin, mesh, compute),
@@ -266,14 +267,12 @@ def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -
         "EVAL_PERIOD": 2 * period,
     }
     macros.update(derived | macros)
-    if own := macros.get("ENCODER_OPTIMIZER"):
-        macros.setdefault(
-            "ENCODER_LEARNING_RATE",
-            (own == "adamw" and config.encoder_rate) or usual_rate(own, config, pretrained),
-        )
-    if config.encoder_rate and pretrained:  # it waits for the new decoder's gradients to make sense
+    if config.encoder_rate:  # the encoder waits for the new decoder's gradients to make sense
         macros.setdefault("ENCODER_WARMUP_STEPS", 2 * macros["WARMUP_STEPS"])
-        macros.setdefault("ENCODER_LEARNING_RATE", config.encoder_rate)
+    if config.encoder_rate or "ENCODER_OPTIMIZER" in macros:
+        own = macros.get("ENCODER_OPTIMIZER", optimizer)
+        rate = config.encoder_rate if own == "adamw" else None
+        macros.setdefault("ENCODER_LEARNING_RATE", rate or usual_rate(own, config, pretrained))
 
 
 def _require_same_settings(macros: Macros, stored: Manifest, run: RunFolder) -> None:

@@ -36,6 +36,7 @@ class Manifest:
     devices: str  # those on which it last trained
     base_model: str | None  # the hub name that the run, or the run it came from, started with
     validated: bool  # when it last trained; if not, earlier scores no longer choose its model
+    lacks: str | None = None  # a part that has never been trained, here or before
 
 
 class RunFolder:
@@ -91,6 +92,7 @@ class RunFolder:
             config=manifest.model,
             vocabulary=self.vocabulary(),
             read_parameters=functools.partial(self.checkpoints.read, progress.step, "parameters"),
+            lacks=manifest.lacks,
             decoding=manifest.decoding,
             prefix=settings["PREFIX"],
             max_input_tokens=settings["TASK_FEATURE_LENGTHS"]["inputs"],
@@ -98,7 +100,6 @@ class RunFolder:
                 "step": progress.step,
                 "metrics": progress.metrics,
                 "base_model": manifest.base_model,
-                "objectives": [part["objective"] for part in manifest.data],
             }
             | {
                 name.lower(): settings[name]

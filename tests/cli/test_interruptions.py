@@ -127,6 +127,7 @@ def test_what_an_earlier_release_stored_opens_and_resumes(cli, tmp_path, monkeyp
         [expected["score"]], abs=1e-3
     )
     cli("finetune", "--out", "run", "--steps", max(map(int, expected["losses"])))
+    assert len({one.yardstick for one in RunFolder(Path("run")).checkpoints.history()} - {None}) == 1
     found = logged(Path("run"))
     assert {step: found[int(step)] for step in expected["losses"]} == pytest.approx(
         expected["losses"], abs=1e-4

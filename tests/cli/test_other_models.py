@@ -59,7 +59,7 @@ def test_a_resumed_run_ends_with_the_same_weights(cli, briefs, vocabulary_file, 
     model = {
         "pointer": lambda: [*POINTER, "--vocab", vocabulary_file],
         "bertsum": lambda: ["--gin_file", "models/bertsum_abs.gin", *DECODER, "--init", stand_in("rubert")],
-        "gpt": lambda: [*GPT, "--vocab", vocabulary_file, "--separator", " Итог:"],
+        "gpt": lambda: [*GPT, "--vocab", stand_in("rugpt3"), "--separator", " Итог:"],
     }[kind]()
     run = [
         "finetune",
@@ -146,7 +146,6 @@ def test_bertsum_learns_to_pick_then_to_write_and_exports(cli, briefs, stand_in,
         "pretrain",
         "--init",
         bert,
-        *DECODER,
         *data,
         "--out",
         picked,
@@ -155,6 +154,7 @@ def test_bertsum_learns_to_pick_then_to_write_and_exports(cli, briefs, stand_in,
         "--gin.LEARNING_RATE=0.02",
     )
     assert logged(picked)[1] == pytest.approx(math.log(2)) and logged(picked, "validation_loss")[30] < 0.68
+    assert "has no trained decoder" in cli("export", picked, tmp_path / "early", status=2).err
     before, after = weights_of(bert), weights_of(picked)
     assert np.array_equal(after["embedding.table"], before["encoder_embedding.table"])
     assert 0 < np.abs(after["encoder_segments"] - before["encoder_segments"]).max() < 30 * 2e-5
@@ -163,6 +163,7 @@ def test_bertsum_learns_to_pick_then_to_write_and_exports(cli, briefs, stand_in,
         "finetune",
         "--init",
         picked,
+        *DECODER,
         *data,
         "--out",
         run,
@@ -229,15 +230,31 @@ def test_a_gpt_is_tuned_with_entmax_and_its_export_says_what_differs(cli, briefs
     )
 
 
-def test_a_gpt_keeps_every_summary_whole(cli, table, stand_in):
-    data = table([{"text": "Длинный текст. " * 200, "summary": "Итог дня. " * count} for count in (1, 1, 12)])
-    lengths = "--gin.TASK_FEATURE_LENGTHS={'inputs': 128, 'targets': 16}"
-    found = json.loads(
-        cli("data", "inspect", "--init", stand_in("rugpt3"), "--data", data, lengths, "--json").out
+def test_a_gpt_keeps_every_summary_whole_and_cuts_each_text_as_far_as_it_must(cli, table, stand_in):
+    def inspect(counts, status=0):
+        data = table([{"text": "Длинный текст. " * 200, "summary": "Итог дня. " * count} for count in counts])
+        lengths = "--gin.TASK_FEATURE_LENGTHS={'inputs': 128, 'targets': 16}"
+        return cli(
+            "data", "inspect", "--init", stand_in("rugpt3"), "--data", data, lengths, "--json", status=status
+        )
+
+    short, long = sorted(
+        json.loads(inspect([1, 12]).out)["parts"][0]["examples"], key=lambda one: len(one["targets"])
     )
-    last = found["parts"][0]["examples"][-1]
-    assert last["inputs"].endswith("\nTL;DR:") and last["targets"] == ("Итог дня. " * 12).strip() + "⟦</s>⟧"
-    assert sum(found["lengths"].values()) == 160
+    assert long["inputs"].endswith("\nTL;DR:") and long["targets"] == ("Итог дня. " * 12).strip() + "⟦</s>⟧"
+    assert short["tokens"]["inputs"] == 128 and sum(long["tokens"].values()) == 160
+    assert "Training example 2 of" in inspect([1, 60], status=2).err
+
+
+def test_bertsum_takes_no_other_objective_and_its_cache_no_other_model(cli, briefs, stand_in, tmp_path):
+    cli("data", "cache", "--init", stand_in("rubert"), "--data", briefs, "--out", tmp_path)
+    inspect = ["data", "inspect", "--data", tmp_path]
+    assert "the --init that it was built with" in cli(*inspect, status=2).err
+    assert (
+        "use extraction"
+        in cli(*inspect, "--init", stand_in("rubert"), "--gin.OBJECTIVE=denoising", status=2).err
+    )
+    assert "⟦[SEP]⟧⟦[CLS]⟧" in cli(*inspect, "--init", stand_in("rubert")).out
 
 
 def test_a_gpt_pretrains_on_the_loss_of_a_plain_language_model(cli, table, vocabulary_file, tmp_path):
@@ -266,6 +283,7 @@ def test_a_gpt_pretrains_on_the_loss_of_a_plain_language_model(cli, table, vocab
         (["finetune", "--separator", "Итог:"], "a separator is for a GPT"),
         (["finetune", *GPT, "--gin.ENCODER_LEARNING_RATE=1"], "has no encoder"),
         (["finetune", *GPT, "--gin.DECODING={'max_length': 30}"], "use max_new_tokens"),
+        (["finetune", "--gin.Architecture.family=bertsum"], "starts from a pretrained BERT"),
         (["finetune", "--gin.ENTMAX_ALPHA=0.5"], "from 1 (softmax)"),
         (["pretrain", "--gin_file", "objectives/extraction.gin"], "label sentences"),
         (

@@ -54,7 +54,7 @@ def test_the_encoder_gives_berts_states_for_marked_sentences_in_a_packed_row(sta
 
 def test_punctuation_is_spaced_as_russian_has_it(stand_in):
     vocabulary = open_start(stand_in("rubert")).vocabulary
-    text = 'В Нью-Йорке "Новая газета" и "Дождь" (оба): рост на 5%, «да».'
+    text = 'В Нью-Йорке "Новая газета" и "Дождь" (оба): рост на 2,5% к 12:30, 60 км/ч, «да». ОАО "Первый'
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
 
@@ -75,7 +75,7 @@ def test_extraction_labels_the_oracles_sentences_among_those_that_fit(stand_in):
 
 def test_a_bert_alone_is_told_how_to_become_a_summarizer(cli, stand_in, table):
     err = cli("summarize", "--model", stand_in("rubert"), table([{"text": "Мост."}]), status=2).err
-    assert "has no decoder" in err and "finetune --init" in err
+    assert "has no trained decoder" in err and "finetune --init" in err
 
 
 def test_a_trimmed_bert_gives_the_same_states(cli, stand_in, table, tmp_path):

@@ -17,7 +17,7 @@ def words_of(texts, size):
 def test_real_text_comes_back_but_for_its_white_space():
     texts = [row["text"][:1500].strip() for row in rows_of("news/validation.jsonl.gz", 100)]
     vocabulary = words_of(texts[:50], 300)
-    texts += ["Ёжик-в-тумане — «за́мок» </s> <word_0> <unk> 🎉, 2,5%\n\n  ( да )"]
+    texts += ["Ёжик-в-тумане — «за́мок» </s> <word_0> <unk> 🎉, ❤️ ок 10² и 2,5%\n\n  ( да )"]
     for text, ids in zip(texts, vocabulary.encode_documents(texts), strict=True):
         assert vocabulary.decode(ids, text) == re.sub(r" ?\n\s*", "\n", re.sub(r"[^\S\n]+", " ", text))
         assert min(ids) > 3
