@@ -164,10 +164,7 @@ class Source:
 
     def rows_by_split(self) -> dict[str, Callable[[], Iterator[Row]]]:
         """For each split, a function that streams its rows with all their fields."""
-        if self.built_cache:
-            raise UserError(
-                f"{self} is a token cache, which keeps no training text; give the files themselves."
-            )
+        self._require_text()
         if not self.task:
             found = find_splits(str(self)).items()
             return {
@@ -187,11 +184,14 @@ class Source:
         if self.task:
             pairs = self._bridge().texts(self.task, TRAIN, self.max_shards or 1)
             return (text for pair in pairs for text in pair)
+        self._require_text()
+        return read_texts(training_files(str(self))[: self.max_shards], self.layout)
+
+    def _require_text(self) -> None:
         if self.built_cache:
             raise UserError(
                 f"{self} is a token cache, which keeps no training text; give the files themselves."
             )
-        return read_texts(training_files(str(self))[: self.max_shards], self.layout)
 
     def _bytes(self) -> int:
         """Of its text, roughly: gzip packs text to about a quarter."""

@@ -56,7 +56,8 @@ class BertSumConfig(TransformerConfig):
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(TransformerConfig)}
         fields.update(family="pegasus", activation="gelu", scale_embedding=True, norm_epsilon=1e-5)
         fields.update(num_heads=self.decoder_heads, head_dim=self.embed_dim // self.decoder_heads)
-        return TransformerConfig(**fields | {"mlp_dim": self.decoder_mlp_dim})
+        fields.update(mlp_dim=self.decoder_mlp_dim)
+        return TransformerConfig(**fields)
 
     def adam_rate(self, pretrained: bool) -> float:
         """The decoder's, which is new."""

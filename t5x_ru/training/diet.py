@@ -133,13 +133,11 @@ def parts_of(
 def _require_suited(objective: Objective, config: ModelConfig) -> None:
     if objective.label_share and objective.labels != config.labels:
         raise UserError(
-            f"With these settings, {objective.name} has the encoder label {objective.labels}, which that of a "
-            f"{config.family} model cannot; choose another objective or model."
+            f"With these settings, {objective.name} has the encoder label {objective.labels}, which "
+            f"that of a {config.family} model cannot; choose another objective or model."
         )
     if config.conventions.marks_sentences and objective.labels != "sentences":
-        raise UserError(
-            f"{objective.name} would mangle a {config.family} model's sentence marks; use extraction."
-        )
+        raise UserError(f"{objective.name} would mangle a {config.family}'s sentence marks; use extraction.")
 
 
 def _usual_objective(source: Source, asked: str | None, config: ModelConfig) -> str | dict[str, Any]:

@@ -270,7 +270,7 @@ def _settle_schedule(macros: Macros, config: ModelConfig, rows_per_epoch: int) -
     if config.encoder_rate:  # the encoder waits for the new decoder's gradients to make sense
         macros.setdefault("ENCODER_WARMUP_STEPS", 2 * macros["WARMUP_STEPS"])
     if config.encoder_rate or "ENCODER_OPTIMIZER" in macros:
-        own = macros.get("ENCODER_OPTIMIZER", optimizer)
+        own = macros.get("ENCODER_OPTIMIZER") or optimizer
         rate = config.encoder_rate if own == "adamw" else None
         macros.setdefault("ENCODER_LEARNING_RATE", rate or usual_rate(own, config, pretrained))
 
