@@ -81,6 +81,7 @@ def test_a_moved_run_resumes_exactly_and_drops_what_a_crash_left(cli, token_cach
     assert RunFolder(moved).checkpoints.steps() == [50, 60]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_same_command_finishes_the_run(cli, token_cache, unbroken, tmp_path):
     arguments = ["finetune", "--data", str(token_cache), "--out", str(tmp_path), "--steps", "60", *QUICK]
     with subprocess.Popen(
@@ -215,6 +216,7 @@ def test_divergence_keeps_the_last_sound_checkpoint(cli, unbroken, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_died_before_a_checkpoint_starts_again_from_its_folder(cli, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     cli("finetune", "--out", run)

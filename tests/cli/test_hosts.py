@@ -74,9 +74,8 @@ def test_two_hosts_pass_over_a_checkpoint_that_only_one_finds_damaged_and_valida
     assert logged(run, "validation_rougeL")[step + 3] == pytest.approx(scores["rougeL"], abs=0.01)
 
 
-@pytest.mark.parametrize(
-    "count", [pytest.param(1, marks=pytest.mark.slow), 7, pytest.param(101, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("count", [1, 7, 101])
+@pytest.mark.slow
 def test_each_example_is_scored_once(cli, table, briefs, trained_run, count):
     arguments = ["evaluate", "--model", trained_run, "--json"]
     arguments += ["--data", table(tiny.read_lines(briefs / "train.jsonl")[:count])]
@@ -104,6 +103,7 @@ def test_hosts_that_diverge_finish_the_save_in_flight_and_end(arguments, tmp_pat
     assert RunFolder(tmp_path).checkpoints.steps() == [1]
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_hosts_do_not_share_is_refused(arguments, tmp_path_factory):
     folders = [tmp_path_factory.mktemp("disk") for _ in range(2)]
     with two_hosts(*arguments, "--out", "run", folders=folders) as children:

@@ -96,6 +96,7 @@ def test_with_no_sound_checkpoint_the_run_is_left_as_it_is(cli, twelve_steps, tm
     assert tiny.contents(run) == before
 
 
+@pytest.mark.slow
 def test_skipped_batches_are_left_out_and_the_past_cannot_be_changed(cli, mixed, tmp_path):
     still = [*mixed, "--gin.LEARNING_RATE=0", "--gin.DROPOUT_RATE=0"]  # so a loss tells its batch
     cli(*still, "--out", tmp_path / "all", "--steps", 14)

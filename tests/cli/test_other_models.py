@@ -54,7 +54,10 @@ def weights_of(model):
     return saved.read_parameters(parameter_shapes(saved.config, host_mesh()))
 
 
-@pytest.mark.parametrize("kind", ["pointer", "bertsum", "gpt"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("pointer", marks=pytest.mark.slow), pytest.param("bertsum", marks=pytest.mark.slow), "gpt"],
+)
 def test_a_resumed_run_ends_with_the_same_weights(cli, briefs, vocabulary_file, stand_in, tmp_path, kind):
     model = {
         "pointer": lambda: [*POINTER, "--vocab", vocabulary_file],

@@ -19,7 +19,7 @@ def losses(run, name="loss"):
 @pytest.mark.parametrize(
     ("model", "objective", "extra"),
     [
-        ("bart", "span_corruption", []),
+        pytest.param("bart", "span_corruption", [], marks=pytest.mark.slow),
         ("t5", "gap_sentences", ["--gin.GapSentences.masked_lm=0.15"]),
         pytest.param("pegasus", "denoising", [], marks=pytest.mark.slow),
     ],
@@ -83,7 +83,7 @@ def test_validation_noise_is_fixed_whatever_the_seed(token_cache, tmp_path):
         plan(tmp_path, "objectives/denoising.gin", DATA=str(token_cache), RANDOM_SEED=seed) for seed in (0, 1)
     )
     assert first.validation.yardstick == second.validation.yardstick
-    for ours, theirs in zip(first.validation._examples, second.validation._examples, strict=True):
+    for ours, theirs in zip(*first.validation._examples, *second.validation._examples, strict=True):
         np.testing.assert_array_equal(ours[0], theirs[0])
 
 

@@ -85,7 +85,7 @@ def test_random_options_give_the_tokens_and_scores_of_transformers(pair, seed):
     "given",
     [
         {"num_beams": 2, "early_stopping": True, "eos_token_id": [1, 2, 3, 4]},
-        {"do_sample": True, "num_return_sequences": 2},
+        pytest.param({"do_sample": True, "num_return_sequences": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_long_job_sheds_finished_documents_and_grows_its_cache_to_the_same_end(pair, monkeypatch, given):

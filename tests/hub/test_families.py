@@ -118,7 +118,13 @@ def test_language_codes_go_where_each_mbart_wants_them(stand_in, rows, name, opt
 
 
 @pytest.mark.parametrize(
-    "name", ["umt5", "mbart_cc25", "mbart_50", "pegasus", "rut5_base_sum_gazeta", "fred_t5"]
+    "name",
+    [
+        "mbart_cc25",
+        "pegasus",
+        "rut5_base_sum_gazeta",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("umt5", "mbart_50", "fred_t5")),
+    ],
 )
 def test_fine_tuning_follows_pytorch_and_its_export_keeps_the_settings(
     cli, table, stand_in, name, rows, tmp_path

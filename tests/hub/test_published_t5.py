@@ -13,7 +13,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::t5x_ru.TruncationWarning")
 PREFIX = "summarize: "
 
 
-@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.fixture(
+    scope="module",
+    params=["google-t5/t5-small", pytest.param("google/flan-t5-small", marks=pytest.mark.slow)],
+)
 def pair(request):
     theirs = AutoModelForSeq2SeqLM.from_pretrained(request.param, dtype=torch.float32)
     return Summarizer.load(request.param), theirs, AutoTokenizer.from_pretrained(request.param)

@@ -32,9 +32,7 @@ def texts(briefs):
 
 @pytest.fixture(
     scope="module",
-    params=[
-        pytest.param(name, marks=[] if name in ("bart", "pegasus") else pytest.mark.slow) for name in FAMILIES
-    ],
+    params=[pytest.param(name, marks=[] if name == "bart" else pytest.mark.slow) for name in FAMILIES],
 )
 def trained(request, token_cache, texts, tmp_path_factory):
     """The export's folder, and the ids and summaries that it must give."""

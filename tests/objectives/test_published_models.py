@@ -34,6 +34,7 @@ def test_t5_small_knows_our_sentinels_and_not_the_reversed_ones(corpus_of):
     assert right < 3 and wrong > right + 1
 
 
+@pytest.mark.slow
 def test_bart_base_restores_our_infilled_text(corpus_of):
     vocabulary = open_model("facebook/bart-base").vocabulary
     # It never saw a line break, and loses 20 nats on each.

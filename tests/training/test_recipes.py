@@ -1,5 +1,7 @@
 """Every shipped gin file loads, and its step can be traced."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -24,7 +26,14 @@ INITIAL = {
 }
 
 
-@pytest.mark.parametrize("file", packaged_configs())
+# A family's larger sizes trace as its smaller ones do.
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(file, marks=[pytest.mark.slow] * bool(re.search("large|xl|[0-9]b", file)))
+        for file in packaged_configs()
+    ],
+)
 def test_the_step_traces(file, vocabulary):
     request = read_request([file])
     macros, lengths = (

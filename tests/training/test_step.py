@@ -62,8 +62,7 @@ def assert_same_gradients(trainer, first, second):
     "variant",
     [
         {},
-        *(pytest.param(one, marks=pytest.mark.slow) for one in (tiny.V1_1, tiny.BART)),
-        *tiny.OTHERS.values(),
+        *(pytest.param(one, marks=pytest.mark.slow) for one in (tiny.V1_1, tiny.BART, *tiny.OTHERS.values())),
     ],
     ids=["v1.0", "v1.1", "bart", *tiny.OTHERS],
 )
@@ -122,7 +121,7 @@ def test_uneven_microbatches_change_neither_loss_nor_gradients():
         tiny.BART | {"family": "pegasus", "scale_embedding": True},
     ],
 )
-@pytest.mark.parametrize("width", [32, 1024])
+@pytest.mark.parametrize("width", [pytest.param(32, marks=pytest.mark.slow), 1024])
 def test_a_new_model_starts_within_1_of_a_uniform_guess(variant, width):
     sizes = {
         "embed_dim": width,
@@ -137,7 +136,8 @@ def test_a_new_model_starts_within_1_of_a_uniform_guess(variant, width):
     assert abs(loss(initialize(config, 0), in_parts(unpacked(examples))) - np.log(8000)) < 1
 
 
-@pytest.mark.parametrize("remat", [pytest.param("light", marks=pytest.mark.slow), "full"])
+@pytest.mark.parametrize("remat", ["light", "full"])
+@pytest.mark.slow
 def test_computing_again_changes_no_gradient_and_keeps_less(remat):
     config, batch = tiny.config(encoder_layers=6), in_parts(unpacked(tiny.examples(0, 8)))
     parameters, found = initialize(config, 0), []
@@ -229,6 +229,7 @@ def test_dropout_differs_by_step_and_repeats_for_the_same_one():
     assert losses[0] == losses[2] != losses[1]
 
 
+@pytest.mark.slow
 def test_bfloat16_gradients_point_where_float32_ones_do():
     config, batch = tiny.config(**tiny.V1_1), in_parts(unpacked(tiny.examples(0, 8)))
     exact, rough = (
@@ -240,6 +241,7 @@ def test_bfloat16_gradients_point_where_float32_ones_do():
         assert np.linalg.norm(rough[name] - gradient) < 0.1 * np.linalg.norm(gradient), name
 
 
+@pytest.mark.slow
 def test_twenty_adamw_steps_from_t5_small_follow_pytorch():
     saved, lengths, rate = open_model("google-t5/t5-small"), Lengths(64, 16), 3e-4
     documents = list(saved.vocabulary.encode_each(c4_documents(40)))
