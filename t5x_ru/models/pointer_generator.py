@@ -79,7 +79,7 @@ class PointerConfig(ModelConfig):
         writing += (embed + 4 * hidden) * self.copying
         kept = 4 * (inputs * (40 * hidden + 3 * embed) + targets * (32 * hidden + 3 * embed + 8 * inputs))
         products = inputs * reading + targets * writing
-        return [Cost(1, products, dict.fromkeys(REMAT_CHOICES, kept / 2), 4 * inputs * 12 * hidden)]
+        return [Cost(1, products, dict.fromkeys(REMAT_CHOICES, kept), 4 * inputs * 12 * hidden)]
 
 
 class Text(NamedTuple):

@@ -113,7 +113,8 @@ class TransformerConfig(ModelConfig):
 
         products = length * self.embed_dim * self.mlp_dim * (2 + self.gated)
         # All that it keeps, and only the results of its products with weights.
-        kept = length * (np.array([block, stream]) + units * width * (1 + self.gated) * np.array([5, 1]))
+        hidden = [10, 2] if self.gated else [7 if self.activation == "gelu_tanh" else 5, 1]
+        kept = length * (np.array([block, stream]) + units * width * np.array(hidden))
         scratch = 0.0  # logits, weights and their gradients, in float32
         for keys in filter(None, (length, memory)):
             whole = length * keys <= MOST_PAIRS

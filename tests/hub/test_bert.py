@@ -54,7 +54,7 @@ def test_the_encoder_gives_berts_states_for_marked_sentences_in_a_packed_row(sta
 
 def test_punctuation_is_spaced_as_russian_has_it(stand_in):
     vocabulary = open_start(stand_in("rubert")).vocabulary
-    text = 'В Нью-Йорке "Новая газета" и "Дождь" (оба): рост на 2,5% к 12:30 в 2005, 2006 годах, 60 км/ч, «да». ОАО "Первый'
+    text = 'В Нью-Йорке "Дождь" и "Эхо" (оба): на 2,5% к 12:30 в 2005, 2006 годах, 60 км/ч, «да». ОАО "Первый'
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
 
