@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from t5x_ru import Summarizer
-from t5x_ru.evaluation.traits import traits_of
 from t5x_ru.models.parameters import parameter_shapes
 from t5x_ru.opening import open_start
 from t5x_ru.sharding import host_mesh
@@ -107,39 +106,6 @@ def test_with_a_word_vocabulary_it_copies_an_unknown_name(cli, table, tmp_path):
             "finetune", *POINTER, "--gin.Architecture.head_dim=4", "--vocab", words, *other[3:], status=2
         ).err
     )
-
-
-@pytest.mark.slow
-def test_coverage_lowers_repetition(cli, table, tmp_path):
-    """The task is to copy a text of few different words, where a decoder easily loses its place."""
-    random = np.random.default_rng(0)
-    texts = [" ".join(random.choice([*"абвгдежзиклм"], random.integers(10, 20))) for _ in range(2100)]
-    data, words, found = (
-        table([{"text": text, "summary": text} for text in texts[100:]]),
-        tmp_path / "words.json",
-        {},
-    )
-    cli("vocab", "train", "--kind", "word", "--data", data, "--out", words)
-    for coverage in False, True:
-        settings = [f"--gin.Architecture.coverage={coverage}", "--gin.LEARNING_RATE=0.01", "--gin.PACK=False"]
-        cli(
-            "finetune",
-            *POINTER,
-            "--vocab",
-            words,
-            "--data",
-            data,
-            "--out",
-            run := tmp_path / str(coverage),
-            "--steps",
-            400,
-            *settings,
-        )
-        found[coverage] = traits_of(texts[:100], Summarizer.load(run).summarize(texts[:100]))[
-            "repeated_trigrams"
-        ]
-    print(found)
-    assert found[True] < found[False] / 2
 
 
 def test_bertsum_learns_to_pick_then_to_write_and_exports(cli, briefs, stand_in, tmp_path, capsys):

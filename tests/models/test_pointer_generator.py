@@ -9,6 +9,8 @@ from t5x_ru.inference import Runner
 from t5x_ru.models.config import Compute
 from t5x_ru.models.parameters import assemble, initialize
 from t5x_ru.sharding import host_mesh
+from t5x_ru.training.optimizers import Optimizer
+from t5x_ru.training.step import Trainer
 
 import tiny
 
@@ -85,6 +87,23 @@ def test_a_packed_row_gives_the_papers_distributions_which_sum_to_1(changes, tar
         np.testing.assert_allclose(penalties[0, :8], overlaps, atol=1e-6)
     else:
         assert penalties is None
+
+
+@pytest.mark.slow
+def test_the_coverage_loss_joins_the_objective_and_not_the_logged_loss():
+    config, parameters = random_model(coverage_weight=3.0)
+    trainer = Trainer(config, host_mesh(), Compute(), Optimizer("adamw", config))
+    batch = jax.tree.map(lambda part: part[None], make_batch([EXAMPLES[1:]], Lengths(12, 10)))
+    gradients, loss = jax.jit(trainer.gradients)(parameters, batch)
+
+    def losses(nudge):
+        moved = parameters | {"energy": parameters["energy"] + nudge * gradients["energy"]}
+        steps = zip(by_the_paper(config, moved, *EXAMPLES[1]), EXAMPLES[1][1], strict=True)
+        return np.mean([(-np.log(shares[token]), overlap) for (shares, overlap), token in steps], axis=0)
+
+    assert float(loss) == pytest.approx(losses(0)[0], abs=1e-5)
+    slope = (losses(1e-2) - losses(-1e-2)) @ [1, 3] / 2e-2
+    assert slope == pytest.approx(float(np.sum(gradients["energy"] ** 2)), rel=0.01)
 
 
 def test_a_beams_score_is_that_of_its_tokens_by_the_paper():
