@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM
