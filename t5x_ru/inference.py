@@ -26,7 +26,7 @@ from t5x_ru.storage import cache_home
 from t5x_ru.text.framing import Tokens
 
 _CPU_SEQUENCES = 128  # side by side; with fewer, the products wait for their weights
-_CPU_CACHE_BYTES = 200 << 20  # of a batch, unless half the weights are larger still
+_CPU_CACHE_BYTES = 100 << 20  # of a batch, unless half the weights are larger still
 _CPU_STREAMS = 2  # batches at once; one keeps the cores busy through the small operations of the other
 # Operations of a call, from which more shapes save more time than compiling them takes.
 _CPU_LONG_WORK, _ACCELERATOR_LONG_WORK = 1e12, 1e14

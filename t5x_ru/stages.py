@@ -19,9 +19,9 @@ from t5x_ru.decoding.search import Standing, begin, proceed
 from t5x_ru.models.interface import Reader
 from t5x_ru.sharding import by_rows, shard_count, sharding_of
 
-_FIRST_ROOM = 32  # steps in the cache
-_FEWEST_SEQUENCES = 16  # on a device; fewer take no less time
-_FEWEST_STEPS = 24  # that may be left, for a smaller batch to repay moving into it
+_FIRST_ROOM = 64  # steps in the cache
+_FEWEST_SEQUENCES = 16  # on a device; fewer save too little to repay compiling for them
+_FEWEST_STEPS = 4  # that may be left, for a smaller batch to repay moving into it
 _ENCODER_GRAIN = 64  # tokens
 
 
@@ -70,7 +70,7 @@ class Stages:
             with jax.set_mesh(self.mesh):
                 if size < len(places):
                     kept = np.argsort(~live, kind="stable")[:size]
-                    standing, places = _keep(standing, kept), places[kept]
+                    standing, places = self._shed(standing, kept), places[kept]
                 if step == room:
                     room = self._room_after(room)
                     standing = standing._replace(model=stepper.extend(standing.model, room))
@@ -83,16 +83,31 @@ class Stages:
         # A CPU is fastest on a document at a time, which stays in its cache and needs little padding.
         sizes = np.count_nonzero(segments, axis=1)
         grain = _ENCODER_GRAIN if self.thrifty else inputs.shape[1]
-        memory = None
+        # The batch is put together in NumPy, since each compiled program keeps megabytes.
+        shapes, structure = jax.tree.flatten(jax.eval_shape(self.stepper.read, inputs, segments))
+        memory = [np.zeros(shape.shape, shape.dtype) for shape in shapes]
         for row, length in enumerate(filter(None, sizes + -sizes % grain)):
             self._require_wanted()
-            self._tidy()
-            part = self.stepper.read(
-                *jax.device_put((inputs[row, None, :length], segments[row, None, :length]))
-            )
-            # The first is the longest. Waiting keeps the parts from piling up.
-            memory = jax.block_until_ready(_put(memory, part, row) if row else _widen(part, len(inputs)))
-        return memory
+            document = jax.device_put((inputs[row, None, :length], segments[row, None, :length]))
+            for whole, part in zip(memory, jax.tree.leaves(self.stepper.read(*document)), strict=True):
+                whole[row][tuple(map(slice, part.shape[1:]))] = np.asarray(part)[0]
+        return jax.tree.unflatten(structure, [self._own(memory.pop(0)) for _ in shapes])
+
+    def _shed(self, standing: Standing, kept: Int[np.ndarray, "kept"]) -> Standing:
+        if not self.on_one_cpu:
+            return _keep(standing, kept)
+
+        def take(array: Array) -> Array:
+            """An array at a time, so that the batch is never in memory twice."""
+            part = np.asarray(array)[kept]
+            array.delete()
+            return self._own(part)
+
+        return Standing(standing.step, *jax.tree.map(take, standing[1:]))
+
+    def _own(self, rows: np.ndarray) -> Array:
+        """A copy, because a program cannot write in NumPy's memory."""
+        return jax.device_put(rows, sharding_of(self.mesh, "batch"), may_alias=False).block_until_ready()
 
     def _require_wanted(self) -> None:
         if self.abandoned.is_set():
@@ -125,20 +140,6 @@ def _at_the_end(
 ) -> Int[np.ndarray, "batch length"]:
     """With the padding moved to the front, as -1."""
     return np.take_along_axis(np.where(segments, inputs, -1), np.argsort(segments, kind="stable"), axis=1)
-
-
-@functools.partial(jax.jit, static_argnames="rows")
-def _widen(memory: Any, rows: int) -> Any:
-    return jax.tree.map(lambda part: jnp.broadcast_to(part, (rows, *part.shape[1:])), memory)
-
-
-@functools.partial(jax.jit, donate_argnames="memory")
-def _put(memory: Any, part: Any, row: int) -> Any:
-    def put(whole: Array, one: Array) -> Array:
-        widths = [(0, 0), *((0, lacking) for lacking in np.subtract(whole.shape, one.shape)[1:])]
-        return jax.lax.dynamic_update_index_in_dim(whole, jnp.pad(one, widths), row, 0)
-
-    return jax.tree.map(put, memory, part)
 
 
 @functools.partial(jax.jit, static_argnames=("options", "room"), donate_argnames="memory")

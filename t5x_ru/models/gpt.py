@@ -5,6 +5,7 @@ usual causal mask over segments serves packed rows too, and the head reads only 
 """
 
 import dataclasses
+import functools
 from typing import ClassVar
 
 import jax
@@ -22,7 +23,8 @@ from t5x_ru.models.interface import Prediction
 from t5x_ru.models.kernels import View
 from t5x_ru.models.layers import TokenTable
 from t5x_ru.models.positions import positions_in
-from t5x_ru.models.stepper import Memory, Slots, TransformerStepper
+from t5x_ru.models.slots import Slots
+from t5x_ru.models.stepper import Memory, TransformerStepper
 from t5x_ru.models.transformer import Hidden, Layer, Segments, Stack, Transformer
 from t5x_ru.models.transformer_config import TransformerConfig
 from t5x_ru.sharding import constrain
@@ -75,10 +77,9 @@ class Gpt(Transformer):
         self.decoder = Stack(config, True, rngs)
         self.head = None if config.tie_embeddings else TokenTable(config, 0.02, rngs)
         self.logits_bias = None
+        # So that the stream does not grow with depth.
         for last in self.decoder.layers.self_attention.output, self.decoder.layers.feed_forward.down:
-            last.kernel[...] *= (
-                2 * config.decoder_layers
-            ) ** -0.5  # so that the stream does not grow with depth
+            last.kernel[...] *= (2 * config.decoder_layers) ** -0.5
 
     def predict(self, batch: Batch, compute: Compute, dropout: Dropout = NO_DROPOUT) -> list[Prediction]:
         own = batch.target_segments[:, :, None] == batch.input_segments[:, None, :]
@@ -104,7 +105,7 @@ class GptStepper(TransformerStepper):
         x, view, visible = self._enter(inputs, segments)
         layers = []
         for layer in self.model.decoder.layers:
-            x, slots = _read_prompt(layer, x, view)
+            x, slots = _read_prompt(layer, x, view, self.compute.on_cpu)
             layers.append(slots)
         return Memory(layers, visible)
 
@@ -120,13 +121,13 @@ class GptStepper(TransformerStepper):
         return memory.visible.sum(-1) + step
 
 
-@jax.jit
-def _read_prompt(layer: Layer, x: Hidden, view: View) -> tuple[Hidden, Slots]:
+@functools.partial(jax.jit, static_argnames="on_cpu")
+def _read_prompt(layer: Layer, x: Hidden, view: View, on_cpu: bool) -> tuple[Hidden, Slots]:
     kept = []
 
     def read_self(attention: Attention, x: Hidden) -> Hidden:
         queries, keys, values = attention.project(x, x)
-        kept.append(Slots(keys.swapaxes(2, 3), values))
+        kept.append(Slots.of(keys, values, on_cpu))
         return attention.combine(view.attend(queries, keys, values))
 
     return layer(x, read_self, None), kept[0]

@@ -20,9 +20,12 @@ def contract_few(
     x: Float[Array, "*batch inner"], weight: Float[Array, "outer inner"], result: jnp.dtype | None = None
 ) -> Float[Array, "*batch outer"]:
     """x weight^T, for few rows. A CPU repacks the right operand of each product, so that is the small one."""
-    columns = materialize(x.reshape(-1, x.shape[-1]).T)
+    rows = x.reshape(-1, x.shape[-1])
+    # With AVX2, 10 or 12 rows take three times as long as 16.
+    spare = -len(rows) % 8 if len(rows) > 4 and _on_one_cpu() else 0
+    columns = materialize(jnp.pad(rows, ((0, spare), (0, 0))).T)
     product = materialize(contract("oi,ir->or", weight.astype(x.dtype), columns, result))
-    return product.T.reshape(*x.shape[:-1], -1)
+    return product.T[: len(rows)].reshape(*x.shape[:-1], -1)
 
 
 def materialize(x: Array) -> Array:

@@ -10,24 +10,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_ru.models.attention import Attention
 from t5x_ru.models.config import Compute
 from t5x_ru.models.decoding_form import to_decoding_form
-from t5x_ru.models.kernels import Heads, View, weights_of
+from t5x_ru.models.kernels import View
 from t5x_ru.models.layers import Norm
 from t5x_ru.models.positions import RelativeBias, positions_in
-from t5x_ru.models.products import contract, materialize
+from t5x_ru.models.slots import Slots, attend
 from t5x_ru.models.transformer import Hidden, Layer, Segments, Transformer
 from t5x_ru.sharding import by_rows, constrain
-
-
-class Slots(NamedTuple):
-    keys: Float[Array, "batch heads head_dim slots"]  # the other way round, a CPU takes 5 times as long
-    values: Float[Array, "batch heads slots head_dim"]
 
 
 class Memory(NamedTuple):
@@ -59,9 +53,8 @@ class TransformerStepper(nnx.Pytree):
         for layer in self.model.encoder.layers:
             x = _encode(layer, x, view)
         norm = self.model.encoder.final_norm
-        return Memory(
-            [_remember(layer.cross_attention, norm, x) for layer in self.model.decoder.layers], visible
-        )
+        readers = [layer.cross_attention for layer in self.model.decoder.layers]
+        return Memory([_remember(reader, norm, x, self.compute.on_cpu) for reader in readers], visible)
 
     @jax.jit
     def _enter(
@@ -72,7 +65,7 @@ class TransformerStepper(nnx.Pytree):
         return constrain(x, "batch"), encoder.view(segments, self.compute), segments[:, None] > 0
 
     def start(self, memory: Memory, beams: int, steps: int) -> Cache:
-        written = [Slots(keys[..., :0], values[:, :, :0]) for keys, values in memory.layers]
+        written = [slots.emptied() for slots in memory.layers]
         return self.extend(
             Cache(memory, written, jnp.zeros((len(memory.visible), beams, 0), jnp.int32)), steps
         )
@@ -111,20 +104,15 @@ def _lengthen(
     written: list[Slots], ancestors: Int[Array, "batch beams room"], steps: int
 ) -> tuple[list[Slots], Int[Array, "batch beams steps"]]:
     _, beams, room = ancestors.shape
-
-    def longer(array: Array, axis: int, by: int, value: int = 0) -> Array:
-        widths = [(0, by * (one == axis)) for one in range(array.ndim)]
-        return by_rows(jnp.pad(array, widths, constant_values=value))
-
-    more = (steps - room) * beams
-    slots = [Slots(longer(keys, 3, more), longer(values, 2, more)) for keys, values in written]
-    return slots, longer(ancestors, 2, steps - room, -1)
+    longer = [slots.lengthened((steps - room) * beams) for slots in written]
+    ancestors = jnp.pad(ancestors, ((0, 0), (0, 0), (0, steps - room)), constant_values=-1)
+    return jax.tree.map(by_rows, (longer, ancestors))
 
 
-@jax.jit
-def _remember(attention: Attention, final_norm: Norm | None, x: Hidden) -> Slots:
+@functools.partial(jax.jit, static_argnames="on_cpu")
+def _remember(attention: Attention, final_norm: Norm | None, x: Hidden, on_cpu: bool) -> Slots:
     keys, values = attention.of_source(final_norm(x) if final_norm else x)
-    return Slots(keys.swapaxes(2, 3), values)
+    return Slots.of(keys, values, on_cpu)
 
 
 @jax.jit  # so that it is traced once for all the layers
@@ -147,38 +135,13 @@ def _apply(
     def read_self(attention: Attention, x: Hidden) -> Hidden:
         nonlocal written
         queries, keys, values = attention.project(x, x)
-        written = Slots(
-            jax.lax.dynamic_update_slice_in_dim(written.keys, keys.swapaxes(2, 3), step * beams, axis=3),
-            jax.lax.dynamic_update_slice_in_dim(written.values, values, step * beams, axis=2),
-        )
+        written = written.written(keys, values, step * beams)
         own = (ancestors[..., None] == jnp.arange(beams)).reshape(rows, beams, steps * beams)
         if layer.reads_memory:
-            return attention.combine(_attend(queries, [(written, own)], bias))
-        return attention.combine(_attend(queries, [(memory, visible), (written, own)]))  # after its prompt
+            return attention.combine(attend(queries, [(written, own)], bias))
+        return attention.combine(attend(queries, [(memory, visible), (written, own)]))  # after its prompt
 
     def read_memory(attention: Attention, x: Hidden) -> Hidden:
-        return attention.combine(_attend(attention.queries(x), [(memory, visible)]))
+        return attention.combine(attend(attention.queries(x), [(memory, visible)]))
 
     return layer(x, read_self, read_memory), written
-
-
-def _attend(
-    queries: Heads,
-    parts: list[tuple[Slots, Bool[Array, "batch #query slots"]]],
-    bias: Float[Array, "heads 1 slots"] | None = None,
-) -> Heads:
-    """Over the visible slots of all the parts together, without joining those."""
-    logits = [
-        materialize(contract("bhtd,bhds->bhts", queries, slots.keys, jnp.dtype("float32")))
-        for slots, _ in parts
-    ]
-    visible = [jnp.broadcast_to(mask, (len(mask), queries.shape[2], mask.shape[2])) for _, mask in parts]
-    weights = weights_of(jnp.concatenate(logits, -1), jnp.concatenate(visible, -1), bias).astype(
-        queries.dtype
-    )
-    shares = jnp.split(weights, np.cumsum([part.shape[-1] for part in logits[:-1]], dtype=int), axis=-1)
-    found = (
-        contract("bhts,bhsd->bhtd", share, slots.values)
-        for share, (slots, _) in zip(shares, parts, strict=True)
-    )
-    return functools.reduce(jnp.add, found)
