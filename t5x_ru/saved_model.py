@@ -21,9 +21,8 @@ class SavedModel:
     max_input_tokens: int
     dtype: str = "float32"  # of the stored weights; they are always read as float32
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # of a run, for the model card
-    lacks: str | None = (
-        None  # a part that has no weights yet; its parameters and sizes have names that begin so
-    )
+    # A part that has no weights yet. Its parameters and sizes have names that begin so.
+    lacks: str | None = None
 
     def __post_init__(self) -> None:
         if self.vocabulary.rows_needed > self.config.vocab_size:

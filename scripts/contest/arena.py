@@ -36,9 +36,8 @@ def compete(entries: Mapping[str, Entry], rounds: int, interleave: bool) -> dict
                     worker.submit(_prepare, entries[name]).result()
                     output, seconds = worker.submit(_run).result()
                     records[name] = Record(output, seconds, first_memory=worker.submit(_peak_memory).result())
-                except (
-                    Exception
-                ) as error:  # a peer that cannot run here must not cost the others their figures
+                except Exception as error:
+                    # A peer that cannot run here must not cost the others their figures.
                     if name == next(iter(entries)):
                         raise
                     print(f"  {name} cannot run, and is left out: {error!r:.300}", file=sys.stderr)

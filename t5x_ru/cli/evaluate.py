@@ -137,6 +137,8 @@ def _model(name: str, examples: "Examples", options: argparse.Namespace) -> "Sys
     from t5x_ru.evaluation.study import System
 
     model = load(name, options, ["source_field", "target_field"])
+    # First, so that a reference that is too long is found before any decoding.
+    fit = likelihood(model, options, examples.texts, examples.references)
     with generator(model, options, len(examples.rows)) as generate:
         summaries = [candidates[0].text if candidates else "" for candidates in generate(examples.texts)]
     lines = []
@@ -145,7 +147,6 @@ def _model(name: str, examples: "Examples", options: argparse.Namespace) -> "Sys
         from t5x_ru.training.run_folder import RunFolder
 
         lines = read_log(around[0].path) if (around := RunFolder.around(locate(name))) else []
-    fit = likelihood(model, options, examples.texts, examples.references)
     return System(name, examples, summaries, log_lines=lines, likelihood=fit)
 
 

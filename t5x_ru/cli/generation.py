@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 from t5x_ru.cli.arguments import add_languages, add_revision, add_separator, given, positive
 from t5x_ru.cli.cluster import add_cluster
 from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
-from t5x_ru.errors import TruncationWarning
+from t5x_ru.errors import TruncationWarning, UserError
 
 if TYPE_CHECKING:
     from t5x_ru.summarizer import Candidate, Summarizer
 
 log = logging.getLogger(__name__)
 
-_CALL_OPTIONS = ("prefix", "max_input_tokens", "batch_size", "seed")
+_CALL_OPTIONS = ("prefix", "max_input_tokens", "batch_size")
 _SWITCHES = ("--do-sample", "--early-stopping")
 
 
@@ -85,14 +85,18 @@ def load(name: str, options: argparse.Namespace, fields: Sequence[str] = ()) -> 
 def likelihood(
     model: "Summarizer", options: argparse.Namespace, texts: Sequence[str], summaries: Sequence[str]
 ) -> dict[str, float]:
-    """It is measured if it is asked for, or if the model decodes with entmax."""
+    """It is measured if it is asked for; and if the model decodes with entmax, where it can be."""
     alpha = model.options(**_decoding(options)).entmax_alpha
     if alpha == 1 and not options.likelihood:
         return {}
-    with warnings.catch_warnings(
-        action="ignore", category=TruncationWarning
-    ):  # summarizing has told of those
-        return model.likelihood(texts, summaries, entmax_alpha=alpha, **given(options, *_CALL_OPTIONS[:-1]))
+    try:
+        with warnings.catch_warnings(action="ignore", category=TruncationWarning):  # summarizing tells
+            return model.likelihood(texts, summaries, entmax_alpha=alpha, **given(options, *_CALL_OPTIONS))
+    except UserError as error:
+        if options.likelihood:
+            raise
+        log.warning("The likelihood of the references is left out. %s", error)
+        return {}
 
 
 @contextlib.contextmanager
@@ -115,7 +119,9 @@ def generator(
     def generate(texts: Sequence[str]) -> list[list["Candidate"]]:
         nonlocal unfinished
         with warnings.catch_warnings(record=True) as caught:
-            found = model.candidates(texts, progress=advance, **decoding, **given(options, *_CALL_OPTIONS))
+            found = model.candidates(
+                texts, progress=advance, **decoding, **given(options, "seed", *_CALL_OPTIONS)
+            )
         for warning in caught:
             if isinstance(warning.message, TruncationWarning):
                 truncations.append(warning.message)

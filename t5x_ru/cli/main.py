@@ -29,9 +29,8 @@ class _Parser(argparse.ArgumentParser):
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            record.getMessage(), file=sys.stderr, flush=True
-        )  # looked up each time, as a progress bar swaps it
+        # The stream is looked up each time, as a progress bar swaps it.
+        print(record.getMessage(), file=sys.stderr, flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

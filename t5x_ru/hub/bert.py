@@ -26,7 +26,8 @@ _FIELDS = {
 
 
 def usual_settings(family: str) -> dict[str, Any]:
-    return {"pad_token_id": 0, "tokenizer_class": "BertTokenizer", "is_encoder_decoder": False}
+    ids = {"eos_token_id": None, "pad_token_id": None}  # they are taken from its tokenizer
+    return ids | {"tokenizer_class": "BertTokenizer", "is_encoder_decoder": False}
 
 
 def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, Any]:

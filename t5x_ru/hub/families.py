@@ -15,7 +15,10 @@ class Form(Protocol):
     """How transformers stores one kind of model. A module with these functions serves."""
 
     def usual_settings(self, family: str) -> dict[str, Any]:
-        """What transformers assumes where `config.json` is silent: special ids and the tokenizer's class."""
+        """What transformers assumes where `config.json` is silent: special ids and the tokenizer's class.
+
+        An id that the family can do without is None.
+        """
 
     def read_architecture(self, settings: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
         """The family is the `model_type`, unless this gives another."""
@@ -59,11 +62,16 @@ def complete_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def read_config(settings: dict[str, Any], tensors: Tensors) -> ModelConfig:
+    form = FORMS[kind := settings["model_type"]]
     end, start, pad = (settings.get(f"{role}_token_id") for role in ("eos", "decoder_start", "pad"))
-    end = end[0] if isinstance(end, list) and end else end or 0  # a BERT's is known only to its tokenizer
+    end = end[0] if isinstance(end, list) and end else end
+    needless = {name for name, value in form.usual_settings(kind).items() if value is None}
+    for name, value in ("eos_token_id", end), ("pad_token_id", pad):
+        if value is None and name not in needless:
+            raise UserError(f"Its config.json gives no {name}; put that token's id there.")
+    end = 0 if end is None else end
     return make_config(
-        **{"family": settings["model_type"]}
-        | FORMS[settings["model_type"]].read_architecture(settings, tensors),
+        **{"family": kind} | form.read_architecture(settings, tensors),
         start_id=end if start is None else start,
         end_id=end,
         pad_id=end if pad is None else pad,

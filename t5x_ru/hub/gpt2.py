@@ -24,7 +24,8 @@ _EMBEDDING, _HEAD = "transformer.wte.weight", "lm_head.weight"
 
 
 def usual_settings(family: str) -> dict[str, Any]:
-    return {"eos_token_id": 50256, "tokenizer_class": "GPT2Tokenizer", "is_encoder_decoder": False}
+    ids = {"eos_token_id": 50256, "pad_token_id": None}
+    return ids | {"tokenizer_class": "GPT2Tokenizer", "is_encoder_decoder": False}
 
 
 def read_architecture(settings: dict[str, Any], tensors: Tensors) -> dict[str, Any]:

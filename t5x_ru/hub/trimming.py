@@ -27,7 +27,7 @@ def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
     needed = [
         *special.values(),
         *vocabulary.framing.inputs.after,
-        *next(vocabulary.encode_each([""], saved.prefix)),
+        *vocabulary.encode_prefix(saved.prefix),
     ]
     _map_ids(saved.decoding, needed.append)
     kept = choose_pieces(vocabulary, texts, size, needed)

@@ -87,9 +87,8 @@ class TransformerConfig(ModelConfig):
         return self.style.objective
 
     def usual_optimizer(self, pretrained: bool) -> str:
-        if (
-            self.style.biases
-        ):  # these start at zero, where a step in proportion to their size cannot move them
+        # Biases start at zero, where a step in proportion to their size cannot move them.
+        if self.style.biases:
             return "adamw"
         return "adafactor" if pretrained else "adamw_rms"
 

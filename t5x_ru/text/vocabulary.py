@@ -81,7 +81,7 @@ class Vocabulary:
         inputs, self._summary_lead = self._frame(*self._template), ""
         if (separator := spec.conventions.separator) is not None:
             # Encoded after some text, since a tokenizer may spell the start of one otherwise.
-            inputs = Frame((), tuple(self._encode_prefix("1" + separator)[len(self.encode("1")) :]))
+            inputs = Frame((), tuple(self.encode_prefix("1" + separator)[len(self.encode("1")) :]))
             self._summary_lead = "" if " " in self.decode(self.encode("1") * 2) else " "
         # A summary must end, even if the tokenizer does not end its texts.
         self.framing = Framing(inputs, self._frame(target[0], target[1] or [end]))
@@ -196,9 +196,12 @@ class Vocabulary:
         if not (self.extension or self.spec.conventions.marks_sentences):
             yield from self.encode_each(texts, prefix)
             return
-        head, texts = self._encode_prefix(prefix), iter(texts)
+        head, texts = self.encode_prefix(prefix), iter(texts)
         while chunk := list(itertools.islice(texts, 256)):
             yield from (head + ids for ids, _ in self.locate_each(chunk))
+
+    def encode_prefix(self, prefix: str) -> list[int]:
+        return next(self.encode_each([""], prefix))
 
     def encode_summaries(self, summaries: list[str], documents: list[str]) -> list[list[int]]:
         """As a model writes them for these documents."""
@@ -239,9 +242,6 @@ class Vocabulary:
         for spaced, tight in _TIDYING if self.spec.tidy_spaces else ():
             text = text.replace(spaced, tight)
         return text if self.spec.conventions.separator is None else text.strip()
-
-    def _encode_prefix(self, prefix: str) -> list[int]:
-        return next(self.encode_each([""], prefix))
 
     def _frame(self, before: list[str], after: list[str]) -> Frame:
         return Frame(*(tuple(self._special[token] for token in side) for side in (before, after)))

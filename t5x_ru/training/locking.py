@@ -98,9 +98,8 @@ class _Lease:
 
     def _renew(self) -> None:
         while not self._released.wait(_LEASE_SECONDS / 5):
-            with contextlib.suppress(
-                Exception
-            ):  # whatever the network does, the next renewal may get through
+            # Whatever the network does, the next renewal may get through.
+            with contextlib.suppress(Exception):
                 if self._is_ours() or not self._read():
                     self._write()
 

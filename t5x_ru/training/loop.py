@@ -64,14 +64,8 @@ def train(request: Request, profile: bool = False) -> RunFolder:
 
 def _require_same_plan(plan: Plan) -> None:
     """Hosts that disagree would wait for each other for good, or train on a blend of their data."""
-    paths = (
-        "MODEL_DIR",
-        "DATA",
-        "TASK_DIR",
-        "MIXTURE",
-        "VOCABULARY",
-        "INITIAL_CHECKPOINT_PATH",
-    )  # may differ
+    # These may differ.
+    paths = ("MODEL_DIR", "DATA", "TASK_DIR", "MIXTURE", "VOCABULARY", "INITIAL_CHECKPOINT_PATH")
     own = {name: value for name, value in plan.manifest.settings.items() if name not in paths}
     own |= {"the model": repr(plan.manifest.model), "the training data": plan.manifest.data}
     own["the validation data"] = plan.validation.yardstick if plan.validation else None

@@ -149,6 +149,16 @@ def test_bertsum_learns_to_pick_then_to_write_and_exports(cli, briefs, stand_in,
     assert_the_card_gives_our_summaries(run, export, [texts_of(briefs)[0], "Мост открыт. Ура!"], capsys)
 
 
+def test_a_reference_too_long_for_its_likelihood_costs_no_other_score(cli, stand_in, table, monkeypatch):
+    data = table([{"text": "Мост открыт.", "summary": "Мост снова открыт. " * 600}])
+    command = ["evaluate", "--model", stand_in("rugpt3"), "--data", data, "--json", "--max-new-tokens", 3]
+    result = cli(*command, "--entmax-alpha", 1.5)
+    assert "likelihood of the references is left out" in result.err
+    assert "rouge1" in json.loads(result.out) and not json.loads(result.out).get("likelihood")
+    monkeypatch.delattr(Summarizer, "candidates")
+    assert "positions" in cli(*command, "--likelihood", status=2).err
+
+
 def test_a_gpt_is_tuned_with_entmax_and_its_export_says_what_differs(cli, briefs, stand_in, tmp_path, capsys):
     run, export, rows = tmp_path / "run", tmp_path / "export", tiny.read_lines(briefs / "test.jsonl")
     settings = [

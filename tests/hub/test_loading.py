@@ -141,6 +141,8 @@ FAULTS = {
     "not quantized": lambda f: rewrite(f, lambda old: {name: old[name].to(torch.int8) for name in old}),
     "has shape": lambda f: write(f, "config.json", vocab_size=1004),
     "model_type 'longt5'": lambda f: write(f, "config.json", model_type="longt5"),
+    "no eos_token_id": lambda f: write(f, "config.json", eos_token_id=None),
+    "no pad_token_id": lambda f: write(f, "config.json", pad_token_id=None),
     "decoder_ffn_dim differ": lambda f: write(f, "config.json", decoder_ffn_dim=64),
     "activation cannot be 'mish'": lambda f: write(f, "config.json", activation_function="mish"),
     "safetensors is cut off": lambda f: cut_off(f / "model.safetensors"),

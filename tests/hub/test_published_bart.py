@@ -22,9 +22,13 @@ def load(name):
     )
 
 
-@pytest.mark.parametrize("name", [BASE, pytest.param(CNN, marks=pytest.mark.slow)])
-def test_log_probabilities_are_within_1e_4_a_token(name):
+# In float32, the large model's log-probabilities in transformers are themselves up to 4.5e-5 from exact.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(BASE, torch.float32), pytest.param(CNN, torch.float64, marks=pytest.mark.slow)]
+)
+def test_log_probabilities_are_within_1e_4_a_token(name, dtype):
     ours, theirs, tokenizer = load(name)
+    theirs.to(dtype)
     texts = c4_documents(4)
     summaries = [" ".join(text.split()[:25]) for text in texts]
     for text, summary, scores in zip(
