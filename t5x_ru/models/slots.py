@@ -19,6 +19,7 @@ _PANEL = 16
 
 
 class Slots(NamedTuple):
+    # With their last two axes the other way round, a CPU takes 5 times as long.
     keys: Float[Array, "batch heads panels head_dim slots/panels"]
     values: Float[Array, "batch heads value_panels slots head_dim/value_panels"]
 

@@ -24,7 +24,14 @@ def load(name):
 
 # In float32, the large model's log-probabilities in transformers are themselves up to 4.5e-5 from exact.
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(BASE, torch.float32), pytest.param(CNN, torch.float64, marks=pytest.mark.slow)]
+    ("name", "dtype"),
+    [
+        (BASE, torch.float32),
+        pytest.param(
+            CNN, torch.float32, marks=[pytest.mark.slow, pytest.mark.xfail(reason="1.02e-4 with AVX2")]
+        ),
+        pytest.param(CNN, torch.float64, marks=pytest.mark.slow),
+    ],
 )
 def test_log_probabilities_are_within_1e_4_a_token(name, dtype):
     ours, theirs, tokenizer = load(name)
