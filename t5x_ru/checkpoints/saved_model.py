@@ -12,12 +12,15 @@ from t5x_ru.errors import Damaged
 from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.interface import Parameters
 from t5x_ru.models.parameters import Shapes, parameter_shapes
+from t5x_ru.ops.allocator import release_freed_memory
 from t5x_ru.ops.devices import is_finite
 from t5x_ru.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 DEFAULT_SUMMARY_TOKENS, DEFAULT_SUMMARY_BYTES = 128, 1024  # for a model that names no length
+
+Convert = Callable[[str, Callable[[str], jax.Array]], Any]  # takes a parameter's name, and what reads any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,11 +49,9 @@ class SavedModel:
         )
 
     def load(
-        self,
-        mesh: jax.sharding.Mesh,
-        convert: Callable[[str, jax.Array], Any] = lambda name, weights: weights,
+        self, mesh: jax.sharding.Mesh, convert: Convert | None = None
     ) -> tuple["SavedModel", Parameters]:
-        """Reads the weights onto `mesh`, checks them, and passes each through `convert`.
+        """Reads the weights onto `mesh`, through `convert` if that is given, and checks them.
 
         Returns:
             The model that was read, which is a substitute if this one is damaged, and its weights.
@@ -72,13 +73,19 @@ class SavedModel:
             return dataclasses.replace(self, **own, substitutes=()), parameters
         raise problems[0]
 
-    def _read(self, shapes: Shapes, convert: Callable[[str, jax.Array], Any]) -> Parameters:
-        """A run's checkpoint is read whole. Any other model is read a parameter at a time."""
+    def _read(self, shapes: Shapes, convert: Convert | None) -> Parameters:
+        """Converts each parameter before it reads the next. The largest come first, while memory is free."""
+        if convert is None:
+            require_finite(parameters := self.read_parameters(shapes), self.name)
+            return parameters
+
+        def read(name: str) -> jax.Array:
+            return self._read({name: shapes[name]}, None)[name]
+
         parameters = {}
-        for part in [shapes] if self.training else ({name: shape} for name, shape in shapes.items()):
-            require_finite(read := self.read_parameters(part), self.name)
-            for name in list(read):
-                parameters[name] = jax.block_until_ready(convert(name, read.pop(name)))
+        for name in sorted(shapes, key=lambda name: -shapes[name].size):
+            parameters[name] = jax.block_until_ready(convert(name, read))
+            release_freed_memory()
         return parameters
 
     def with_preset(self) -> "SavedModel":

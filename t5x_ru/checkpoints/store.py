@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import operator
 import re
 import threading
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ class Checkpoints:
         return sorted(self.history(), key=rank, reverse=True)
 
     def read(self, step: int, item: str, shapes: Any) -> Any:
-        """Reads one field of `State` into the shards that `shapes` name.
+        """Reads the arrays of `shapes` from one field of `State`, into the shards that they name.
 
         It writes nothing, and awaits no host.
         """
@@ -120,8 +121,10 @@ class Checkpoints:
 
         ocp = load_orbax()
         try:
-            return ocp.StandardCheckpointHandler().restore(
-                epath.Path(resolved(self.at(step) / item)), args=ocp.args.StandardRestore(shapes)
+            places = ocp.checkpoint_utils.construct_restore_args(shapes)
+            found = ocp.PyTreeCheckpointHandler().restore(
+                epath.Path(resolved(self.at(step) / item)),
+                args=ocp.args.PyTreeRestore(shapes, places, partial_restore=True),
             )
         except Exception as error:  # Orbax raises plain Exceptions too
             cause = error.__cause__ or error
@@ -136,6 +139,10 @@ class Checkpoints:
             raise self._damaged(
                 step, f"a checksum of its {item} does not match" if mismatch else text[:200]
             ) from None
+        # For an array that is not stored, Orbax hands back what it was given.
+        if any(map(operator.is_, jax.tree.leaves(found), jax.tree.leaves(shapes))):
+            raise self._damaged(step, f"an array of its {item} is missing")
+        return found
 
     def read_latest(self, shapes: State) -> tuple[State | None, Progress]:
         """Reads the latest checkpoint of which every host can read its part, if there are any."""

@@ -23,6 +23,7 @@ from t5x_ru.decoding.search import DecodeState, Limits, default_strategy
 from t5x_ru.inference import programs
 from t5x_ru.inference.drafting import DraftPolicy
 from t5x_ru.models.interface import Decoder
+from t5x_ru.ops.devices import paced
 from t5x_ru.parallel import hosts
 from t5x_ru.parallel.sharding import sharding_of
 from t5x_ru.text.tokenizers.templates import Tokens
@@ -153,7 +154,11 @@ class Engine:
             if not self._prefilled:
                 self._prefill()
             count = min(len(free), len(self._prefilled), self.sizes.prefill_rows)
-            self._join([self._prefilled.popleft() for _ in range(count)], free[:count])
+            jobs = [self._prefilled[index].job for index in range(count)]
+            spare = [len(self._places)] * (self.sizes.prefill_rows - count)
+            self._state = paced(self._joined(self._take_documents(count), free[:count] + spare))
+            for place, job in zip(free, jobs, strict=False):
+                self._places[place] = job
 
     def _prefill(self) -> None:
         """Encodes the next waiting jobs, in rows that are filled up with the longest that fit."""
@@ -181,10 +186,10 @@ class Engine:
                 _Prefilled(job, arrays, number, start) for job, start in zip(row, starts, strict=False)
             )
 
-    def _join(self, joining: list[_Prefilled], places: list[int]) -> None:
-        """Starts jobs that were encoded together. Copies of the first fill up the program's shape."""
-        spare = self.sizes.prefill_rows - len(joining)
-        padded = joining + joining[:1] * spare
+    def _take_documents(self, count: int) -> programs.Documents:
+        """Takes jobs that were encoded together. Copies of the first fill up the program's shape."""
+        joining = [self._prefilled.popleft() for _ in range(count)]
+        padded = joining + joining[:1] * (self.sizes.prefill_rows - count)
         source = np.full((len(padded), self.sizes.length), -1, np.int32)
         for row, one in zip(source, padded, strict=True):
             row[: len(one.job.tokens)] = one.job.tokens
@@ -192,17 +197,21 @@ class Engine:
             *np.array([(one.row, one.start, len(one.job.tokens)) for one in padded], np.int32).T
         )
         seeds = [(one.job.seed, zlib.crc32(np.asarray(one.job.tokens, "<i4").tobytes())) for one in padded]
-        documents = (
-            programs.unpack(joining[0].arrays, self._spread(spans), self.sizes.length),
+        return programs.Documents(
+            paced(programs.unpack(joining[0].arrays, self._spread(spans), self.sizes.length)),
             *self._spread((source, RowOptions.of([one.job.options for one in padded], seeds))),
         )
+
+    def _joined(self, documents: programs.Documents, places: list[int]) -> DecodeState:
         static: dict[str, Any] = {"strategy": self._strategy, "capacity": self._room()}
-        if self._state is None:
-            self._state = programs.empty_state(self._decoder, *documents, **static, rows=len(self._places))
-        targets = self._spread(np.array(places + [len(self._places)] * spare, np.int32))
-        self._state = programs.join(self._decoder, self._state, targets, *documents, **static)
-        for place, one in zip(places, joining, strict=True):
-            self._places[place] = one.job
+        if self._state is None and len(places) == len(self._places):  # they are the whole batch
+            return programs.start_rows(self._decoder, documents, **static)
+        state = self._state or programs.empty_state(
+            self._decoder, documents, **static, rows=len(self._places)
+        )
+        return programs.join(
+            self._decoder, state, self._spread(np.array(places, np.int32)), documents, **static
+        )
 
     def _record(self, report: programs.Report) -> None:
         for place, job in enumerate(self._places):

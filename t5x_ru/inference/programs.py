@@ -22,6 +22,14 @@ class Spans(NamedTuple):
     length: Int[Any, "documents"]
 
 
+class Documents(NamedTuple):
+    """These are ready to join a batch. Every array has a row for each."""
+
+    prefilled: Any  # as `unpack` gives it
+    source: Int[Array, "documents length"]  # each one's tokens, and then -1
+    options: RowOptions
+
+
 class Report(NamedTuple):
     """The host reads this after each pause of the loop."""
 
@@ -44,30 +52,25 @@ def unpack(prefilled: Any, spans: Spans, length: int) -> Any:
     return jax.tree.map(take, prefilled)
 
 
+@functools.partial(jax.jit, static_argnames=("strategy", "capacity"))
 def start_rows(
-    decoder: Decoder,
-    prefilled: Any,
-    source: Int[Array, "documents length"],
-    options: RowOptions,
-    strategy: type[DecodingStrategy],
-    capacity: int,
+    decoder: Decoder, documents: Documents, strategy: type[DecodingStrategy], capacity: int
 ) -> DecodeState:
-    """Starts the search of unpacked documents. `source` has each one's tokens, and then -1."""
+    """Starts the search of each document."""
+    prefilled, source, options = documents
     model = decoder.start(prefilled, source >= 0, options.shape.width, capacity)
     prompt = None
     if decoder.model.config.continues_input:  # its padding goes in front
         prompt = jax.vmap(jnp.roll)(source, (source < 0).sum(1))
-    return begin(model, source, options, strategy, prompt)
+    return jax.tree.map(by_rows, begin(model, source, options, strategy, prompt))
 
 
 @functools.partial(jax.jit, static_argnames=("strategy", "capacity", "rows"))
 def empty_state(
-    decoder: Decoder, *documents: Any, strategy: type[DecodingStrategy], capacity: int, rows: int
+    decoder: Decoder, documents: Documents, strategy: type[DecodingStrategy], capacity: int, rows: int
 ) -> DecodeState:
     """Returns a batch of empty places for documents like these."""
-    shapes = jax.eval_shape(
-        lambda: start_rows(decoder, documents[0], documents[1], documents[2], strategy, capacity)
-    )
+    shapes = jax.eval_shape(lambda: start_rows(decoder, documents, strategy, capacity))
     return jax.tree.map(lambda one: by_rows(jnp.zeros((rows, *one.shape[1:]), one.dtype)), shapes)
 
 
@@ -76,7 +79,7 @@ def join(
     decoder: Decoder,
     state: DecodeState,
     places: Int[Array, "documents"],
-    *documents: Any,
+    documents: Documents,
     strategy: type[DecodingStrategy],
     capacity: int,
 ) -> DecodeState:
@@ -87,9 +90,7 @@ def join(
             return jax.lax.dynamic_update_slice_in_dim(whole, new.astype(whole.dtype), places[0], 0)
         return by_rows(whole.at[places].set(new, mode="drop"))
 
-    return jax.tree.map(
-        put, state, start_rows(decoder, documents[0], documents[1], documents[2], strategy, capacity)
-    )
+    return jax.tree.map(put, state, start_rows(decoder, documents, strategy, capacity))
 
 
 @functools.partial(jax.jit, static_argnames="draft_length", donate_argnames="state")

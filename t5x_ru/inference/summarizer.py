@@ -73,7 +73,10 @@ class Summarizer:
         devices = make_mesh(mesh)
         compute = Compute.for_inference(devices, dtype, attention)
         note_replicated(devices, saved.config.axis_sizes)
-        self.saved, parameters = saved.load(devices, functools.partial(narrowed, compute=compute))
+        convert = (
+            functools.partial(narrowed, config=saved.config, compute=compute) if compute.weights else None
+        )
+        self.saved, parameters = saved.load(devices, convert)
         model = assemble(saved.config, parameters)
         del parameters  # the runner frees each weight as it puts it in its decoding form
         self.runner = Runner(model, devices, compute)

@@ -47,20 +47,29 @@ class TokenTable(nnx.Module):
 
 
 class InferenceTable(nnx.Pytree):
-    """This is a copy of a head's table in a narrow type. It only makes logits."""
+    """This is a token table in a narrow type. It is never trained or stored."""
 
-    def __init__(self, tokens: TokenTable, gains: Float[Array, "embed"], compute: Compute) -> None:
-        """`gains` are the scales of the norm that the head reads.
+    def __init__(
+        self,
+        table: Float[Array, "rows embed"],
+        gains: Float[Array, "embed"] | None,
+        size: int,
+        compute: Compute,
+    ) -> None:
+        """`gains` are the scales of the norm before it, if the table is a head.
 
         A few of those are large, and would take all of int8's range from the states' other channels. So the
         states and the table share them evenly, as in SmoothQuant (Xiao et al., arXiv 2211.10438).
         """
-        table, self.size, self.rows = tokens.table[...], tokens.size, tokens.rows
-        shares = jnp.sqrt(jnp.maximum(jnp.abs(gains), 1e-4) / jnp.maximum(jnp.abs(table).max(0), 1e-4))
-        self.shares = nnx.data(shares if compute.weights == "int8" else None)
-        self.linear = InferenceDense(
-            (table if self.shares is None else table * shares).T, None, compute, few_rows=True
-        )
+        self.size, self.rows, shares = size, len(table), None
+        if gains is not None and compute.weights == "int8":
+            shares = jnp.sqrt(jnp.maximum(jnp.abs(gains), 1e-4) / jnp.maximum(jnp.abs(table).max(0), 1e-4))
+        self.shares, kernel = nnx.data(shares), (table if shares is None else table * shares).T
+        self.linear = InferenceDense(kernel, None, compute, transposed=True)
+
+    def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
+        vectors = self.linear.columns(tokens)
+        return vectors if self.shares is None else vectors / self.shares
 
     def logits(self, x: Float[Array, "*batch embed"], project: Project) -> Float[Array, "*batch rows"]:
         return self.linear(x if self.shares is None else x / self.shares, jnp.dtype("float32"))

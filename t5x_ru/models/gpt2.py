@@ -42,6 +42,7 @@ from t5x_ru.models.weight_map import Tensors, WeightMap, module_names
 from t5x_ru.ops.attention import AttentionSpec
 from t5x_ru.ops.backends import BoundAttention
 from t5x_ru.ops.compute import Compute
+from t5x_ru.ops.devices import paced
 from t5x_ru.parallel.sharding import constrain
 from t5x_ru.text.tokenizers.text_layout import TextLayout
 
@@ -164,7 +165,7 @@ class GptDecoder(TransformerDecoder):
     def prefill(self, inputs: Int[Array, "batch length"], segments: Segments) -> list[KeysAndValues]:
         (x, own), layers = self._enter(inputs, segments), []
         for layer in self.model.decoder.layers:
-            x, kept = _read_prompt(layer, x, own)
+            x, kept = paced(_read_prompt(layer, x, own))
             layers.append(kept)
         return layers
 

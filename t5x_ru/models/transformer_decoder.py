@@ -21,6 +21,7 @@ from t5x_ru.models.decoding_form import to_decoding_form
 from t5x_ru.models.transformer import Transformer
 from t5x_ru.ops.backends import BoundAttention
 from t5x_ru.ops.compute import Compute
+from t5x_ru.ops.devices import paced
 from t5x_ru.ops.kv_cache import CachePart, KVCache
 from t5x_ru.parallel.sharding import by_rows, constrain
 
@@ -56,9 +57,9 @@ class TransformerDecoder(nnx.Pytree):
         """Encodes the documents. Outside compiled code, one small program serves every layer."""
         x, own = self._enter(inputs, segments)
         for layer in self.model.encoder.layers:
-            x = _encode(layer, x, own)
+            x = paced(_encode(layer, x, own))
         norm = self.model.encoder.final_norm
-        return [_remember(layer.cross_attention, norm, x) for layer in self.model.decoder.layers]
+        return [paced(_remember(layer.cross_attention, norm, x)) for layer in self.model.decoder.layers]
 
     @jax.jit
     def _enter(self, inputs: Int[Array, "batch length"], segments: Segments) -> tuple[Hidden, BoundAttention]:

@@ -1,9 +1,12 @@
 """What the devices at hand can do."""
 
 import os
+from typing import TypeVar
 
 import jax
 import numpy as np
+
+Tree = TypeVar("Tree")
 
 _GPU_OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,  # collectives run beside the arithmetic
@@ -33,3 +36,12 @@ def is_finite(array: jax.Array) -> bool:
     # A sum of squares is the fastest pass over memory. Weights that overflow it would overflow the model.
     with np.errstate(all="ignore"):
         return bool(np.isfinite(library.vdot(array, array)))
+
+
+def paced(arrays: Tree) -> Tree:
+    """Returns the same arrays. A CPU first waits for them, so that programs do not queue up.
+
+    A queued program already holds its memory. And over several CPU devices, a long queue of programs with
+    collectives can take all of XLA's threads, so that none ends.
+    """
+    return jax.block_until_ready(arrays) if jax.default_backend() == "cpu" else arrays

@@ -5,7 +5,7 @@ import abc
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from t5x_ru.ops.compute import Compute
 from t5x_ru.ops.matmul import broadcast, contract, contract_few, materialize, project
@@ -64,7 +64,7 @@ class Dense(Linear):
 
     def for_inference(self, compute: Compute, few_rows: bool) -> Linear:
         bias = None if self.bias is None else self.bias[...]
-        return InferenceDense(self.kernel.get_value(), bias, compute, few_rows)
+        return InferenceDense(self.kernel.get_value(), bias, compute, transposed=few_rows and compute.on_cpu)
 
 
 class InferenceDense(Linear):
@@ -78,9 +78,9 @@ class InferenceDense(Linear):
         kernel: Float[Array, "inner outer"] | Quantized,
         bias: Float[Array, "outer"] | None,
         compute: Compute,
-        few_rows: bool,
+        transposed: bool,
     ) -> None:
-        self.transposed = few_rows and compute.on_cpu  # for `contract_few`
+        self.transposed = transposed  # for `contract_few`
         if compute.weights == "int8" and not isinstance(kernel, Quantized):
             kernel = quantize(kernel, 0)
         values, scale = (
@@ -101,6 +101,11 @@ class InferenceDense(Linear):
             values, scale = quantize(x, -1)
             y = (self._times(values, jnp.dtype("int32")) * scale * self.scale[0]).astype(result)
         return y if self.bias is None else y + self.bias
+
+    def columns(self, outputs: Int[Array, "*batch"]) -> Float[Array, "*batch inner"]:
+        """Returns the weights of these outputs in float32. The kernel must be `transposed`."""
+        values = self.kernel.at[outputs].get(mode="promise_in_bounds").astype(jnp.float32)
+        return values if self.scale is None else values * self.scale[0, outputs, None]
 
     def _times(self, x: Array, result: jnp.dtype) -> Array:
         if self.transposed:

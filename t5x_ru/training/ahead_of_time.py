@@ -49,8 +49,10 @@ def trace_decoding(trainer: Trainer, rows: int, length: int, options: DecodingOp
         wanted, lengths = source[:, 0] >= 0, (source >= 0).sum(1)
         spans = programs.Spans(jnp.arange(rows), 0 * lengths, lengths)
         prefilled = decoder.prefill(jnp.maximum(source, 0), (source >= 0).astype(jnp.int32))
-        documents = programs.unpack(prefilled, spans, source.shape[1]), source, row_options
-        state = programs.start_rows(decoder, *documents, default_strategy(options), options.steps)
+        documents = programs.Documents(
+            programs.unpack(prefilled, spans, source.shape[1]), source, row_options
+        )
+        state = programs.start_rows(decoder, documents, default_strategy(options), options.steps)
         return programs.advance(decoder, state, wanted, Limits(options.steps, options.steps, 0))[1]
 
     row = np.zeros((1, bucket_length(length)), np.int32), RowOptions.of([options], [(0, 0)])
