@@ -2,8 +2,9 @@
 
 `kernels` checks and times each attention back end. `job` pretrains a small model, kills and resumes it,
 fine-tunes, summarizes and exports it, all through the fused kernel, and compares its losses with those of the
-plain path. `speed` benchmarks T5 v1.1 base against compiled PyTorch. It needs no hub and no TensorFlow. A CPU
-rehearses it with the TPU's kernel, interpreted. It exits with 1 if a part fails or time runs out.
+plain path. `speed` benchmarks T5 v1.1 base against compiled PyTorch, and `decoding` the inference engine
+against transformers. It needs no hub and no TensorFlow. A CPU rehearses it with the TPU's kernel,
+interpreted. It exits with 1 if a part fails or time runs out.
 """
 
 import argparse
@@ -104,6 +105,10 @@ def check_speed(options: argparse.Namespace) -> bool:
     return not benchmark.main(["--random", "--without", "transformers", "--only", "pretrain"])
 
 
+def check_decoding(options: argparse.Namespace) -> bool:
+    return not benchmark.main(["--random", "--rounds", "1", "--only", "batch", "single"])
+
+
 def t5x_ru(*arguments: object) -> subprocess.CompletedProcess[str]:
     """Runs a command, and passes on what it says of attention."""
     done = subprocess.run(_command(arguments), capture_output=True, encoding="utf-8")
@@ -177,6 +182,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], bool]] = {
     "kernels": check_kernels,
     "job": check_job,
     "speed": check_speed,
+    "decoding": check_decoding,
 }
 
 

@@ -35,6 +35,12 @@ sys.exit(status)
 """
 
 
+def pytest_configure(config):
+    """The quick tests' models are so small that optimizing their machine code costs more than it saves."""
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
 class Result(NamedTuple):
     status: int
     out: str

@@ -19,10 +19,12 @@ def test_outputs_that_differ_do_not_agree():
 def test_it_runs_without_a_hub_and_the_libraries_agree(tmp_path):
     script, out = Path(__file__).parents[1] / "scripts" / "benchmark.py", tmp_path / "figures.json"
     choices = ["--only", "single", "pretrain", "--without", "transformers, compiled", "CTranslate2 int8"]
+    choices.append("t5x_ru bfloat16")
     subprocess.run([sys.executable, script, "--random", "--rounds", "1", "--json", out, *choices], check=True)
     lines = json.loads(out.read_text())["lines"]
     assert [line["library"] for line in lines] == [
         "t5x_ru",
+        "t5x_ru int8",
         "transformers",
         "CTranslate2",
         "t5x_ru",

@@ -64,6 +64,8 @@ def decoding(
     folder, inputs = _inputs(setting, name, count, length)
     job, on_cpu = work.Decoding(folder, setting.dtype, inputs, singly, beams), setting.platform == "cpu"
     entries: dict[str, Call] = {OURS: Call("ours.decoding", job)}
+    for dtype in [one for one in ("bfloat16", "int8") if one != setting.dtype]:
+        entries[f"{OURS} {dtype}"] = Call("ours.decoding", dataclasses.replace(job, dtype=dtype))
     if setting.has("transformers"):
         entries["transformers"] = Call(
             "peers.transformers_decoding", job, setting.device, 4 if on_cpu else 64

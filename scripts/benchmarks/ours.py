@@ -11,8 +11,7 @@ from t5x_ru.checkpoints.loading import open_model
 from t5x_ru.data.batch import make_batch
 from t5x_ru.data.packing import pack
 from t5x_ru.decoding.options import resolve_options
-from t5x_ru.inference.runner import Runner
-from t5x_ru.models.parameters import assemble, parameter_shapes
+from t5x_ru.inference.summarizer import load_runner
 from t5x_ru.ops.compute import Compute
 from t5x_ru.ops.matmul import contract
 from t5x_ru.parallel.sharding import make_mesh, sharding_of
@@ -32,8 +31,7 @@ from benchmarks.work import (
 
 def decoding(work: Decoding) -> Round:
     saved, mesh = open_model(work.folder), _mesh()
-    model = assemble(saved.config, saved.read_parameters(parameter_shapes(saved.config, mesh)))
-    runner = Runner(model, mesh, Compute.for_mesh(mesh, work.dtype, "auto"))
+    runner = load_runner(saved, mesh, Compute.for_inference(mesh, work.dtype, "auto"))[1]
     options = resolve_options(saved.decoding, work.search, saved.config.vocab_size)
     calls = [[tokens] for tokens in work.inputs] if work.singly else [work.inputs]
 

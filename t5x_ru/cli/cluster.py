@@ -74,10 +74,14 @@ def _reserve_stdout() -> TextIO:
 
 
 def _abandon(error: BaseException) -> None:
-    """Exits at once. A usual exit would wait for the other hosts, which are waiting for this one."""
+    """Exits soon. A usual exit would wait for the other hosts, which may be waiting for this one."""
+    from t5x_ru.parallel import hosts
+
     message = explain(error)
     if message is None and isinstance(error, Exception):
         traceback.print_exception(error)
     lost = "This host has stopped, or has lost another; start them all again."
     print(f"t5x-ru: error: {printable(message or lost)}", file=sys.stderr, flush=True)
+    if message:
+        hosts.leave_if_all_fail()
     os._exit(2 if message else 1)

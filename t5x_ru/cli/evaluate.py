@@ -21,6 +21,7 @@ from t5x_ru.cli.arguments import (
     source_of,
 )
 from t5x_ru.cli.generation import add_generation, add_model_options, generator, likelihood, load, settings_of
+from t5x_ru.decoding.options import overruled
 from t5x_ru.errors import UserError, require_choice
 from t5x_ru.io.buckets import locate
 from t5x_ru.io.notices import naming, printable
@@ -179,9 +180,8 @@ def _check(options: argparse.Namespace) -> None:
 
 def _options_for(name: str, options: argparse.Namespace) -> argparse.Namespace:
     own, flags = copy.copy(options), options.overrides.get(name, [])
-    for bound in "max", "min":  # the limit for all would come before this model's own
-        if any(flag.startswith(f"--{bound}-length") for flag in flags):
-            vars(own).pop(f"{bound}_new_tokens", None)
+    for default in overruled([flag.partition("=")[0].removeprefix("--").replace("-", "_") for flag in flags]):
+        vars(own).pop(default, None)
     try:
         return _model_parser().parse_args(flags, own)
     except argparse.ArgumentError as error:

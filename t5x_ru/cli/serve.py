@@ -8,10 +8,17 @@ import socket
 from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, given, positive, whole
 from t5x_ru.cli.generation import add_model_options, decoding_flags, load
 from t5x_ru.errors import UserError
+from t5x_ru.serving.limits import ServerLimits
 
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "T5X_RU_API_KEY"
+_LIMITS = {
+    "new_tokens": "of a summary",
+    "beams": "or candidates",
+    "queue": "documents that are not done yet",
+    "body_bytes": "of a request",
+}
 
 
 def register(commands: Commands) -> None:
@@ -25,14 +32,10 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--no-api-key", action="store_true", help="let anyone who reaches --host use it")
     group = parser.add_argument_group("limits on requests")
-    for name, default, meaning in (
-        ("new-tokens", 256, "of a summary"),
-        ("beams", 8, "or candidates"),
-        ("queue", 256, "documents that are not done yet"),
-        ("body-bytes", 8 << 20, "of a request"),
-    ):
+    for name, meaning in _LIMITS.items():
+        default = getattr(ServerLimits, name)
         group.add_argument(
-            f"--limit-{name}",
+            f"--limit-{name.replace('_', '-')}",
             type=positive,
             default=default,
             metavar="N",
@@ -43,7 +46,6 @@ def register(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from t5x_ru.serving.access import is_loopback
-    from t5x_ru.serving.limits import ServerLimits
     from t5x_ru.serving.server import run_server
     from t5x_ru.serving.service import Service
 

@@ -1,7 +1,7 @@
 """Decoding options, with the names and meanings of transformers' `GenerationConfig`. No JAX here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from t5x_ru.errors import UserError, require_choice, require_integer, require_number, suggest
@@ -214,3 +214,8 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
         if name in _UNIMPLEMENTED and value not in (None, [], _UNIMPLEMENTED[name])
     }
     return followed, missed
+
+
+def overruled(given: Collection[str]) -> set[str]:
+    """Returns the defaults to drop, because they would come before a `max_length` or `min_length` given."""
+    return {f"{bound}_new_tokens" for bound in ("max", "min") if f"{bound}_length" in given}

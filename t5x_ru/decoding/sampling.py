@@ -97,7 +97,7 @@ class Samples(NamedTuple):
         taken = jnp.concatenate([self.growing, agrees], axis=1).cumprod(axis=1) > 0
         return Samples(
             extended(tokens, taken.sum(1, keepdims=True)),
-            self.log_probabilities + jnp.where(taken, gains, 0).sum(1, keepdims=True),
+            sum(jnp.where(taken, gains, 0).T[..., None], self.log_probabilities),  # in the order of steps
             self.growing & ~(taken & ends).any(1, keepdims=True),
             self.steps + taken.sum(1),
         ), model

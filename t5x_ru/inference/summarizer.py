@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from t5x_ru.checkpoints.loading import open_model
 from t5x_ru.checkpoints.saved_model import SavedModel
 from t5x_ru.data.batch import Example
 from t5x_ru.decoding.interface import DecodingStrategy
-from t5x_ru.decoding.options import DISTRIBUTION_OPTIONS, DecodingOptions, resolve_options
+from t5x_ru.decoding.options import DISTRIBUTION_OPTIONS, DecodingOptions, overruled, resolve_options
 from t5x_ru.errors import (
     BlankTextWarning,
     NoticeWarning,
@@ -73,13 +75,7 @@ class Summarizer:
         devices = make_mesh(mesh)
         compute = Compute.for_inference(devices, dtype, attention)
         note_replicated(devices, saved.config.axis_sizes)
-        convert = (
-            functools.partial(narrowed, config=saved.config, compute=compute) if compute.weights else None
-        )
-        self.saved, parameters = saved.load(devices, convert)
-        model = assemble(saved.config, parameters)
-        del parameters  # the runner frees each weight as it puts it in its decoding form
-        self.runner = Runner(model, devices, compute)
+        self.saved, self.runner = load_runner(saved, devices, compute)
 
     @classmethod
     def load(
@@ -248,10 +244,9 @@ class Summarizer:
 
     def options(self, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
-        defaults, preset = dict(self.saved.decoding), self.saved.from_preset
-        for old, new in ("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"):
-            if old in given and new in preset:  # it would come before the caller's
-                del defaults[new]
+        preset = self.saved.from_preset
+        dropped = overruled(given) & preset
+        defaults = {name: value for name, value in self.saved.decoding.items() if name not in dropped}
         options = resolve_options(defaults, given, self.saved.config.vocab_size)
         # A preset's least length that is above the caller's limit would leave every summary unfinished.
         if options.min_steps >= options.steps and preset & _LEAST and not given.keys() & _LEAST:
@@ -293,6 +288,15 @@ class Summarizer:
         self.saved.vocabulary.warn_of_unknown(inputs, "texts")
         if cut := list(filter(None, truncated)):
             warn(TruncationWarning(len(cut), len(inputs), max(cut)))
+
+
+def load_runner(saved: SavedModel, mesh: jax.sharding.Mesh, compute: Compute) -> tuple[SavedModel, Runner]:
+    """Reads the weights in the type that they decode in. Also returns the model that was read."""
+    convert = functools.partial(narrowed, config=saved.config, compute=compute) if compute.weights else None
+    saved, parameters = saved.load(mesh, convert)
+    model = assemble(saved.config, parameters)
+    del parameters  # the runner frees each weight as it puts it in its decoding form
+    return saved, Runner(model, mesh, compute)
 
 
 def _warn_of_options(options: DecodingOptions, given: Mapping[str, Any]) -> None:

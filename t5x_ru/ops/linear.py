@@ -64,7 +64,9 @@ class Dense(Linear):
 
     def for_inference(self, compute: Compute, few_rows: bool) -> Linear:
         bias = None if self.bias is None else self.bias[...]
-        return InferenceDense(self.kernel.get_value(), bias, compute, transposed=few_rows and compute.on_cpu)
+        # A GPU's int8 matmul needs the summed axis last, and would transpose the kernel at every step.
+        transposed = few_rows if compute.on_cpu else compute.weights == "int8"
+        return InferenceDense(self.kernel.get_value(), bias, compute, transposed)
 
 
 class InferenceDense(Linear):

@@ -18,6 +18,7 @@ from t5x_ru.io.storage import write_file
 from t5x_ru.parallel.slurm import local_gpus
 
 _SILENCE_SECONDS = 60  # after which a host counts as lost, and the others end
+_FAILING_SECONDS = 10  # that a host waits after a user's error
 
 
 def join(address: str | None, count: int | None, index: int | None, detect: bool) -> None:
@@ -45,6 +46,19 @@ def join(address: str | None, count: int | None, index: int | None, detect: bool
 def leave() -> None:
     """Waits until every host is ready to end, so that none takes another's exit for a crash."""
     jax.distributed.shutdown()
+
+
+def leave_if_all_fail() -> None:
+    """Gives the other hosts a moment to meet the same error, so that each can report it before any exits."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # they are busy, or waiting for this one
+        _coordinator().wait_at_barrier("t5x_ru/failed", 1000 * _FAILING_SECONDS)
+        leave()
+
+
+def _coordinator() -> Any:
+    from jax._src.distributed import global_state  # its client has no public name
+
+    return global_state.client
 
 
 def is_first() -> bool:
@@ -98,9 +112,7 @@ def first_claim(name: str, value: str | None) -> str | None:
     """Offers `value` under `name`, and returns the first that any host has offered. It uses no device."""
     if jax.process_count() == 1:
         return value
-    from jax._src.distributed import global_state  # the coordinator's store has no public name
-
-    store: Any = global_state.client
+    store = _coordinator()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # another host came first
         if value:
             store.key_value_set(f"t5x_ru/{name}", value)

@@ -61,7 +61,10 @@ class Program:
                 one, inner = inner["custom-call"], {}
             # In a loop, a kernel touches one slice of a stacked array. One that it updates is listed twice.
             listings = 2 if "dynamic-update-slice" in inner else "dynamic-slice" in inner
-            for size, leading in _arrays(one.result + one.operands):
+            arrays = list(_arrays(one.result + one.operands))
+            if "scatter" in inner:  # it writes into its largest operand, in place
+                arrays = sorted(arrays)[:-2] if arrays.count(max(arrays)) > 1 else arrays
+            for size, leading in arrays:
                 stacked = trips and leading - trips in (0, 1)  # XLA may take one trip out of the loop
                 total += runs * size / (listings * leading if listings and stacked else 1)
         return int(total)

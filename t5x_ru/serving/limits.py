@@ -21,8 +21,8 @@ class ServerLimits:
     """The server's own default options are always within its limits."""
 
     input_tokens: int
-    new_tokens: int
-    beams: int
+    new_tokens: int = 256
+    beams: int = 8
     queue: int = 256  # documents that are accepted and not yet done
     body_bytes: int = 8 << 20
     shapes: int = 8  # kinds of search that are ever compiled

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 
-from t5x_ru.decoding.options import OPTION_NAMES
+from t5x_ru.decoding.options import OPTION_NAMES, overruled
 from t5x_ru.errors import UserError, suggest
 from t5x_ru.evaluation.report import marked_spans
 from t5x_ru.evaluation.support import DocumentWords, Names
@@ -149,11 +149,9 @@ class Service:
         known = (*OPTION_NAMES, *_CALL_OPTIONS)
         for name in sorted(given.keys() - known):
             raise UserError(f"There is no option {name!r:.40}; {suggest(name[:40], known)}")
-        options = dict(self._defaults)
-        for old, new in ("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"):
-            if old in given:  # the server's would come before it
-                options.pop(new, None)
-        options |= given
+        options = {
+            name: value for name, value in self._defaults.items() if name not in overruled(given)
+        } | given
         if isinstance(prefix := given.get("prefix"), str) and len(prefix) > _LONGEST_PREFIX:
             raise UserError(f"A prefix may have {_LONGEST_PREFIX} characters.")
         resolved = self._model.options(

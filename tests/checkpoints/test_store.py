@@ -62,6 +62,12 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage):
         checkpoints.read(1, "parameters", {"w": jnp.zeros(3, int)})
 
 
+@pytest.mark.parametrize("asked", [{"v": jnp.zeros(3, int)}, {"w": jnp.zeros(4, int)}])
+def test_an_array_that_is_missing_or_of_another_shape_is_never_made_up(tmp_path, asked):
+    with pytest.raises(UserError, match="1 is damaged"):
+        save_all(tmp_path, Progress(1)).read(1, "parameters", asked)
+
+
 def test_a_checkpoint_is_committed_even_if_no_old_one_can_be_removed(tmp_path, monkeypatch, caplog):
     def refuse(folder):
         raise PermissionError(folder)

@@ -128,6 +128,12 @@ def test_each_example_is_scored_once(cli, table, briefs, trained_run, count):
 
 
 @pytest.mark.slow
+def test_an_error_that_each_host_meets_by_itself_ends_both_with_its_message(briefs, trained_run):
+    with two_hosts("evaluate", "--model", trained_run, "--data", briefs / "train.jsonl") as children:
+        assert all("trained on" in err for _, err in finish(children, 2))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_host_is_killed_the_other_ends_with_an_error(arguments, tmp_path, victim):
     with two_hosts(*arguments, MESH, "--out", tmp_path, "--steps", 100_000) as children:

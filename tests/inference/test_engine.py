@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 from t5x_ru import Summarizer
+from t5x_ru.checkpoints.store import Checkpoints
+from t5x_ru.decoding.drafts import propose
 from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.decoding.row_options import RowOptions
+from t5x_ru.decoding.sampling import Samples
 from t5x_ru.inference import programs, runner
 from t5x_ru.inference.drafting import DraftPolicy
 from t5x_ru.inference.engine import EngineSizes, Job
@@ -188,6 +192,12 @@ def test_narrow_weights_score_nearly_as_float32_does_and_are_not_kept_wide(stand
         assert 0 < np.abs(found - exact).mean() < most * np.abs(exact).mean()
         leaves = jax.tree.leaves_with_path(model.runner._decoder)
         assert {leaf.dtype.name for path, leaf in leaves if "kernel" in jax.tree_util.keystr(path)} == {dtype}
+        assert not any(
+            leaf.dtype == "float32"
+            and leaf.shape[:1] == (model.saved.config.padded_vocab_size,)
+            and leaf.shape[1] > 1
+            for _, leaf in leaves
+        )
     [[best]] = model.candidates(texts[:1], num_beams=1, max_new_tokens=4)
     assert np.isfinite(best.score)
 
@@ -201,3 +211,21 @@ def test_a_long_job_in_two_streams_and_two_lengths_comes_back_in_order(monkeypat
     for found, own in zip(model.generate(inputs, options, progress=done.append), expected, strict=True):
         assert_same(found, own)
     assert sum(done) == len(inputs) and len({tuple(one[0].tokens) for one in expected}) > 1
+
+
+def test_a_run_is_narrowed_a_parameter_at_a_time_to_nearly_the_same_scores(trained_run, briefs, monkeypatch):
+    rows = tiny.read_lines(briefs / "test.jsonl")
+    pairs = [row["text"] for row in rows], [row["summary"] for row in rows]
+    exact, sizes, read = Summarizer.load(trained_run).score(*pairs), [], Checkpoints.read
+    monkeypatch.setattr(Checkpoints, "read", lambda *given: sizes.append(len(given[3])) or read(*given))
+    found = Summarizer.load(trained_run, dtype="int8").score(*pairs)
+    assert set(sizes) == {1} and 0 < np.abs(np.subtract(found, exact)).mean() < 0.03 * np.abs(exact).mean()
+
+
+def test_a_draft_goes_on_from_the_longest_match_and_else_from_where_the_summary_left_off():
+    options = RowOptions.of([DecodingOptions()] * 3, [(0, 0)] * 3)
+    source = [[10, 11, 12, 13, *range(100, 130), 20, 21, 22, 12, 23, 24, 25, 1]] * 3
+    search = Samples.init(np.zeros((3, 1), np.int32), options)
+    written = np.array([[22, 11, 12], [20, 21, 12], [7, 8, 9]])
+    search = search._replace(history=search.history.at[:, 0, 1:4].set(written), steps=np.full(3, 3))
+    assert propose(search, np.array(source), 2, options).tolist() == [[13, 100], [23, 24], [10, 11]]
