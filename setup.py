@@ -51,6 +51,7 @@ setup(
         "protobuf>=5,<8",
         "pyarrow>=16,<28",
         "pypdfium2>=5,<6",
+        "PyStemmer>=3,<4",
         "python-calamine>=0.12,<0.13",
         "python-docx>=1.2,<2",
         "razdel==0.5.0",  # part of the Gazeta scoring protocol

@@ -10,8 +10,8 @@ from rouge_score import rouge_scorer
 
 from t5x_ru.evaluation.bootstrap import SufficientStatistics, mean_of
 from t5x_ru.evaluation.gazeta import gazeta_statistics
-from t5x_ru.text.analysis import stems_of
 from t5x_ru.text.sentences import split_sentences
+from t5x_ru.text.stems import stems_of
 from t5x_ru.text.words import without_marks, words_of
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import regex
 
-from t5x_ru.text.analysis import stem
+from t5x_ru.text.stems import stem
 from t5x_ru.text.words import WORD, ngrams, without_marks
 
 COPIED_RUN = 3  # words in a row

@@ -3,14 +3,13 @@
 import bisect
 import functools
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from t5x_ru.text.sentences import sentence_ends
-from t5x_ru.text.words import words_of
+from t5x_ru.text.stems import stems_of
 
 
 def analyse(
@@ -27,30 +26,17 @@ def analyse(
         0: 0,
         len(token_starts): len(text),
     }
-    numbers: dict[str, int] = {}
-    sentences, stems = [], []
+    sentences, stems = [], list[str]()
     for (first, start), (last, stop) in itertools.pairwise(sorted(bounds.items())):
-        words = [numbers.setdefault(stem, len(numbers)) for stem in stems_of(text[start:stop])]
-        sentences.append((last - first, len(words)))
-        stems += words
+        before = len(stems)
+        stems += itertools.chain.from_iterable(map(_stems_between_spaces, text[start:stop].split()))
+        sentences.append((last - first, len(stems) - before))
+    numbers = dict(zip(dict.fromkeys(stems), itertools.count()))
     # Wrapping round confuses two stems only in a book, and hardly ever within one passage of it.
-    return np.array(sentences, int).reshape(-1, 2), np.array(stems, int).astype(np.uint16)
+    numbered = np.fromiter(map(numbers.__getitem__, stems), int, len(stems)).astype(np.uint16)
+    return np.array(sentences, int).reshape(-1, 2), numbered
 
 
-def stems_of(text: str) -> list[str]:
-    """Runs of letters and digits in any script, case folded. Russian and English ones are stemmed."""
-    return [stem(word) for word in words_of(text)]
-
-
-@functools.lru_cache(1 << 17)
-def stem(word: str) -> str:
-    if word.isascii():
-        return _stemmer("english")(word)
-    return _stemmer("russian")(word.replace("ё", "е")) if re.fullmatch("[а-яё]+", word) else word
-
-
-@functools.cache
-def _stemmer(language: str) -> Callable[[str], str]:
-    from nltk.stem.snowball import SnowballStemmer  # a second to import, which most commands do without
-
-    return SnowballStemmer(language).stem
+@functools.lru_cache(1 << 19)
+def _stems_between_spaces(word: str) -> tuple[str, ...]:
+    return tuple(stems_of(word))

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-import razdel
 import regex
+from razdel.segmenters import sokr
+from razdel.segmenters.sentenize import DELIMITER, SentSegmenter, SentSplit, SentSplitter
 
 # razdel slows down more than linearly on a long line without sentence ends, so it gets pieces of one.
 _LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{1,20000}")
@@ -12,6 +13,25 @@ _LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{
 _END = r"""(?<!тыс)(?<!млн)(?<!млрд)(?<!трлн)(?<!\bкв)(?<!прим)(?:\.["'»”’)\]]*\s+[-–—]|[.!?…]["'»”’)\]]*)"""
 _OPENING = re.compile(_END + r"""\s+["'«„“(\[]*\w|(?<![\w'’/-])\w(?=\.)""")
 _CAPITALIZED = regex.compile(r"\b\p{Lu}\p{Ll}")  # which США and NUM are not
+_LAST_WORD = re.compile(r" ([а-яё]{2,})\Z|\A([а-яё]{10})\Z")  # of the ten characters that razdel looks at
+_FIRST_WORD = re.compile(r"\s[А-ЯЁ]")
+_ABBREVIATIONS = {*sokr.SOKRS, *sokr.HEAD_SOKRS, *sokr.INITIALS, *(pair[0] for pair in sokr.PAIR_SOKRS)}
+
+
+class _Segmenter(SentSegmenter):
+    """This is razdel's, spared the cases in which all its rules are known to agree."""
+
+    def __init__(self) -> None:
+        # It never ends a sentence without a space, or before a word in small letters.
+        super().__init__(SentSplitter(DELIMITER + r"(?=\s)(?!\s+[a-zа-яё]+(?![^\W\d]))"))
+
+    def join(self, split: SentSplit) -> bool:
+        word = split.delimiter == "." and _FIRST_WORD.match(split.right) and _LAST_WORD.search(split.left)
+        is_plain_end = word and (word[1] or word[2]) not in _ABBREVIATIONS
+        return not is_plain_end and bool(super().join(split))
+
+
+_sentenize = _Segmenter()
 
 
 def find_sentences(text: str) -> Iterator[tuple[int, int]]:
@@ -32,7 +52,7 @@ def split_sentences(text: str) -> list[str]:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    return ((sentence.start, sentence.stop) for sentence in razdel.sentenize(text))
+    return ((sentence.start, sentence.stop) for sentence in _sentenize(text))
 
 
 def _with_capitals(text: str) -> str:

@@ -12,7 +12,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from t5x_ru.errors import UserError
 from t5x_ru.io.buckets import local_copy, locate
 from t5x_ru.io.storage import write_file, write_json
 from t5x_ru.text.tokenizers.added_tokens import Definition
+from t5x_ru.text.tokenizers.sentencepiece_encoder import SentencePieceEncoder
 from t5x_ru.text.tokenizers.templates import Template, Templates, Tokens
 from t5x_ru.text.tokenizers.text_layout import TextLayout, mark_sentences
 from t5x_ru.text.tokenizers.tokenizer_files import (
@@ -39,6 +40,7 @@ from t5x_ru.text.tokenizers.word_vocabulary import EXTENSION, Extension
 log = logging.getLogger(__name__)
 
 _UNKNOWN_SHARE = 0.02
+_BULK_CHARACTERS = 100_000  # in a call; fewer do not repay setting up SentencePiece
 # What `clean_up_tokenization_spaces` does to decoded text in transformers, in this order.
 _TIDYING = [(" " + mark, mark) for mark in ".?!,"] + [(" ' ", "'")]
 _TIDYING += [(" " + ending, ending) for ending in ("n't", "'m", "'s", "'ve", "'re")]
@@ -241,7 +243,24 @@ class Vocabulary:
         self.require_rows(head, f"The prefix or separator {prefix!r}")
         texts = iter(texts)
         while chunk := [rest + text for text in itertools.islice(texts, 256)]:
-            yield from (head + one.ids for one in self._tokenizer.encode_batch_fast(chunk))
+            found, others = self._in_bulk(chunk)
+            encoded = (one.ids for one in self._tokenizer.encode_batch_fast(others))
+            yield from (head + (ids or next(encoded)) for ids in found)
+
+    def _in_bulk(self, texts: list[str]) -> tuple[Sequence[list[int] | None], list[str]]:
+        """Returns the ids that SentencePiece can give sooner, and the other texts."""
+        if sum(map(len, texts)) < _BULK_CHARACTERS or not self._sentencepiece:
+            return [None] * len(texts), texts
+        found = self._sentencepiece.encode(texts)
+        return found, [text for text, ids in zip(texts, found, strict=True) if not ids]
+
+    @functools.cached_property
+    def _sentencepiece(self) -> SentencePieceEncoder | None:
+        return (
+            SentencePieceEncoder(self._definition)
+            if SentencePieceEncoder.supports(self._definition)
+            else None
+        )
 
     def encode_documents(self, texts: Iterable[str], prefix: str = "") -> Iterator[list[int]]:
         """Streams what `encode_each` gives, with any marks between sentences, and ids for unknown words."""
@@ -269,10 +288,16 @@ class Vocabulary:
     def locate_each(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
         """Returns the ids of each document, and the place in it at which each token starts."""
         found, template = [], self.templates.inputs
-        for text, encoding in zip(texts, self._tokenizer.encode_batch(texts), strict=True):
-            ids, starts = encoding.ids, [start for start, _ in encoding.offsets]
-            if self.extension:
-                ids = self.extension.encode(text, encoding, self.extension.words_of(text, encoding))
+        in_bulk, others = self._in_bulk(texts)
+        encodings = iter(self._tokenizer.encode_batch(others))
+        for text, ids in zip(texts, in_bulk, strict=True):
+            if ids and self._sentencepiece:
+                starts = self._sentencepiece.starts(np.array(ids)).tolist()
+            else:
+                encoding = next(encodings)
+                ids, starts = encoding.ids, [start for start, _ in encoding.offsets]
+                if self.extension:
+                    ids = self.extension.encode(text, encoding, self.extension.words_of(text, encoding))
             if self.spec.text_layout.marks_sentences:
                 ids, starts = mark_sentences(text, ids, starts, template.after + template.before)
             found.append((ids, starts))

@@ -11,6 +11,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 
 from t5x_ru.errors import UserError
+from t5x_ru.text.tokenizers.sentencepiece_encoder import SCORE_GRID
 from t5x_ru.text.tokenizers.sentencepiece_format import SENTINEL_COUNT, sentinels
 from t5x_ru.text.tokenizers.tokenizer_files import read_sentencepiece
 from t5x_ru.text.tokenizers.vocabulary import Vocabulary
@@ -71,7 +72,7 @@ def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
     for piece in proto.pieces:
         # On this grid, sums of scores are exact in float32 and float64 alike, so SentencePiece and
         # `tokenizers` see the same ties.
-        piece.score = round(piece.score * 256) / 256
+        piece.score = round(piece.score * SCORE_GRID) / SCORE_GRID
     for sentinel in sentinels():
         proto.pieces.add(piece=sentinel, score=0.0, type=pb.ModelProto.SentencePiece.CONTROL)
     proto.trainer_spec.vocab_size = len(proto.pieces)
