@@ -14,7 +14,7 @@ import numpy as np
 from t5x_ru.checkpoints.loading import open_start
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.row_options import RowOptions
-from t5x_ru.decoding.search import Limits, default_strategy
+from t5x_ru.decoding.search import PauseAt, default_strategy
 from t5x_ru.inference import programs
 from t5x_ru.io.environment import quiet_cuda_plugin
 from t5x_ru.models.config import ModelConfig
@@ -65,8 +65,8 @@ def compile_programs(
         )
         state = run("empty_state", programs.empty_state, decoder, documents, **static, rows=rows)
         run("join", programs.join, decoder, state, places, documents, **static)
-        run("keep", programs.keep, state, np.zeros(rows // 2, np.int32))
-        limits = Limits(*np.zeros(3, np.int32))
+        run("select_rows", programs.select_rows, state, np.zeros(rows // 2, np.int32))
+        limits = PauseAt(*np.zeros(3, np.int32))
         run("advance", programs.advance, decoder, state, np.zeros(rows, bool), limits, draft_length=draft)
     read = [decoder.model.decoder, decoder.model.heads()["tokens"], state.model]
     return compiled, sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(read))

@@ -7,6 +7,7 @@ import socket
 
 from t5x_ru.cli.arguments import MODEL_HELP, Commands, add_command, given, positive, whole
 from t5x_ru.cli.generation import add_model_options, decoding_flags, load
+from t5x_ru.decoding.options import MAX_STEPS
 from t5x_ru.errors import UserError
 from t5x_ru.serving.limits import ServerLimits
 
@@ -18,6 +19,7 @@ _LIMITS = {
     "beams": "or candidates",
     "queue": "documents that are not done yet",
     "body_bytes": "of a request",
+    "kinds": "of search, each of which is compiled",
 }
 
 
@@ -49,6 +51,8 @@ def run(options: argparse.Namespace) -> None:
     from t5x_ru.serving.server import run_server
     from t5x_ru.serving.service import Service
 
+    if options.limit_new_tokens > MAX_STEPS:
+        raise UserError(f"--limit-new-tokens may be at most {MAX_STEPS}; lower it.")
     api_key, is_local = os.environ.get(KEY_VARIABLE), is_loopback(options.host)
     if not (is_local or api_key or options.no_api_key):
         raise UserError(
@@ -72,6 +76,7 @@ def run(options: argparse.Namespace) -> None:
             beams=options.limit_beams,
             queue=options.limit_queue,
             body_bytes=options.limit_body_bytes,
+            kinds=options.limit_kinds,
         )
         service = Service(model, defaults, limits, options.batch_size)
         log.info("Warming up on port %d.", listener.getsockname()[1])

@@ -49,7 +49,7 @@ class Beams(NamedTuple):
         scores = apply_rules(jax.nn.log_softmax(logits), self.history, steps[:, None], options)
         scores = narrow_for_sampling(scores, options) if options.shape.do_sample else scores
         paths, parents, tokens = self._continuations(scores, options)
-        totals = paths.objective(length, options.shape)
+        totals = paths.objective(length, options)
         history = with_tokens(select(self.history, parents), tokens, steps, options)
         ends = is_end(tokens, options) | (length == options.steps[:, None])
 
@@ -79,7 +79,7 @@ class Beams(NamedTuple):
         end.
         """
         paths = self.paths.extended(scores, self.steps)
-        totals = paths.objective(self.steps[:, None] + 1, options.shape)
+        totals = paths.objective(self.steps[:, None] + 1, options)
         count = min((1 + len(options.shape.eos_token_id)) * options.shape.num_beams, totals.shape[1])
         _, best = top_k(
             perturb(totals, options.seeds, self.steps) if options.shape.do_sample else totals, count
@@ -96,7 +96,7 @@ def _worth_going_on(
     present length, and True stops once `num_beams` sequences have finished.
     """
     stopping, longest = options.shape.early_stopping, options.steps[:, None]
-    best = alive.objective(longest if stopping == "never" else length, options.shape).max(axis=1)
+    best = alive.objective(longest if stopping == "never" else length, options).max(axis=1)
     if stopping is True:
         return (best > -jnp.inf) & (worst_finished == -jnp.inf)
     at_longest = (stopping == "never") & (options.length_penalty[:, None] > 0)

@@ -136,6 +136,7 @@ class DecodingOptions:
 
         The others are values for each row. Here they only say whether their rule runs, or give a bound.
         """
+        weights: dict[str, Any] = dict.fromkeys(self.regularisers, 1.0)
         return dataclasses.replace(
             self,
             max_new_tokens=max(next_power_of_two(self.steps), _LEAST_HISTORY),
@@ -148,6 +149,7 @@ class DecodingOptions:
             top_k=max(next_power_of_two(self.top_k), _LEAST_TOP_K) if self.do_sample and self.top_k else 0,
             top_p=0.5 if self.do_sample and self.top_p != 1 else 1.0,
             num_return_sequences=self.width,
+            **weights,
         )
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.decoding.row_options import RowOptions
 
 PerToken = Float[Array, "batch beams #vocab"]
 
@@ -75,16 +76,14 @@ class Paths(NamedTuple):
             paths = Paths(paths.log_probability, now.surprisal, tallies)
         return jax.tree.map(lambda array: jax.lax.collapse(array, 1), paths)
 
-    def objective(
-        self, length: Int[Array, "batch 1"], options: DecodingOptions
-    ) -> Float[Array, "batch beams"]:
+    def objective(self, length: Int[Array, "batch 1"], options: RowOptions) -> Float[Array, "batch beams"]:
         """Returns each beam's objective.
 
         At a greater length than the beams have, it is the most that they could still reach.
         """
         total = self.log_probability
         for name, weight in options.regularisers.items():
-            total -= weight * self.tallies[name] / (length if REGULARISERS[name].averaged else 1)
+            total -= weight[:, None] * self.tallies[name] / (length if REGULARISERS[name].averaged else 1)
         return total
 
 

@@ -24,18 +24,28 @@ class RowOptions:
     temperature: Float[Array, "batch"]
     repetition_penalty: Float[Array, "batch"]
     length_penalty: Float[Array, "batch"]
+    regularisers: dict[str, Float[Array, "batch"]]  # their weights
     seeds: UInt32[Array, "batch 2"]
 
     @classmethod
-    def of(cls, rows: Sequence[DecodingOptions], seeds: Sequence[Sequence[int]]) -> "RowOptions":
-        """Gathers the values of options that all have one shape."""
+    def of(
+        cls,
+        rows: Sequence[DecodingOptions],
+        seeds: Sequence[Sequence[int]],
+        shape: DecodingOptions | None = None,
+    ) -> "RowOptions":
+        """Gathers the values of options that all fit one `shape`, by default that of the first."""
+        shape = shape or rows[0].shape
         kinds = dict.fromkeys(["steps", "min_steps", "top_k"], "int32")
         kinds |= dict.fromkeys(["top_p", "temperature", "repetition_penalty", "length_penalty"], "float32")
         values = {
             name: np.minimum([float(getattr(row, name)) for row in rows], 2**30).astype(kind)
             for name, kind in kinds.items()
         }
-        return cls(rows[0].shape, **values, seeds=np.array(seeds, np.uint32))  # type: ignore[arg-type]
+        weights = {
+            name: np.array([row.regularisers[name] for row in rows], "float32") for name in shape.regularisers
+        }
+        return cls(shape, **values, regularisers=weights, seeds=np.array(seeds, np.uint32))  # type: ignore[arg-type]
 
     def repeated(self, count: int) -> "RowOptions":
         """Returns the options with each row's values `count` times, for a row of each beam."""

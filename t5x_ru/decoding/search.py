@@ -23,7 +23,7 @@ class DecodeState(NamedTuple):
     source: Int[Array, "batch length"]  # each document's tokens, and then -1
 
 
-class Limits(NamedTuple):
+class PauseAt(NamedTuple):
     """The loop pauses at the first of these."""
 
     iterations: Int[Array, ""] | int
@@ -49,8 +49,8 @@ def begin(
     return DecodeState(strategy.init(prompt, options), model, options, source)
 
 
-def proceed(
-    decoder: Any, state: DecodeState, wanted: Bool[Array, "batch"], limits: Limits, draft_length: int = 0
+def run_steps(
+    decoder: Any, state: DecodeState, wanted: Bool[Array, "batch"], limits: PauseAt, draft_length: int = 0
 ) -> tuple[DecodeState, Int[Array, ""]]:
     """Runs steps until the `wanted` rows reach one of the limits. Also returns how many it ran.
 

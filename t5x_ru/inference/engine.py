@@ -19,7 +19,7 @@ from t5x_ru.decoding.interface import DecodingStrategy, DraftDecoder
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.row_options import RowOptions
 from t5x_ru.decoding.sampling import Samples
-from t5x_ru.decoding.search import DecodeState, Limits, default_strategy
+from t5x_ru.decoding.search import DecodeState, PauseAt, default_strategy
 from t5x_ru.inference import programs
 from t5x_ru.inference.drafting import DraftPolicy
 from t5x_ru.models.interface import Decoder
@@ -67,7 +67,7 @@ class _Prefilled(NamedTuple):
 
 
 class Engine:
-    """An engine runs jobs whose options have one shape. It is used from one thread at a time."""
+    """An engine runs jobs whose options fit one shape. It is used from one thread at a time."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Engine:
         drafts: DraftPolicy,
         strategy: type[DecodingStrategy] | None = None,
     ) -> None:
-        self._decoder, self._mesh, self.sizes = decoder, mesh, sizes
+        self._decoder, self._mesh, self._shape, self.sizes = decoder, mesh, shape, sizes
         self._strategy = strategy or default_strategy(shape)
         can_draft = self._strategy is Samples and shape.width == 1 and isinstance(decoder, DraftDecoder)
         self._drafts = drafts if can_draft else None
@@ -106,7 +106,7 @@ class Engine:
             before = _written(running)
             draft_length = self._drafts.length(len(self._places)) if self._drafts else 0
             wanted = self._spread(np.array([job is not None for job in self._places]))
-            limits = Limits(iterations, self._capacity, self._fewest(len(running)))
+            limits = PauseAt(iterations, self._capacity, self._fewest(len(running)))
             self._state, report = programs.advance(self._decoder, self._state, wanted, limits, draft_length)
             report = hosts.collect(report)
             self._record(report)
@@ -144,7 +144,9 @@ class Engine:
             return
         kept = sorted(range(len(self._places)), key=lambda place: self._places[place] is None)[:size]
         if self._state is not None:
-            self._state = programs.keep(self._state, np.array(kept + [0] * (size - len(kept)), np.int32))
+            self._state = programs.select_rows(
+                self._state, np.array(kept + [0] * (size - len(kept)), np.int32)
+            )
         self._places = [self._places[place] for place in kept] + [None] * (size - len(kept))
 
     def _fill(self) -> None:
@@ -164,17 +166,17 @@ class Engine:
         """Encodes the next waiting jobs, in rows that are filled up with the longest that fit."""
         rows: list[list[Job]] = [[] for _ in range(self.sizes.prefill_rows)]
         for row in rows:
-            room = self.sizes.length
+            capacity = self.sizes.length
             while self._waiting:
                 fitting = (
-                    job for job in itertools.islice(self._waiting, _LOOKAHEAD) if len(job.tokens) <= room
+                    job for job in itertools.islice(self._waiting, _LOOKAHEAD) if len(job.tokens) <= capacity
                 )
                 job = max(fitting, key=lambda job: len(job.tokens), default=None) if row else self._waiting[0]
                 if job is None:
                     break
                 self._waiting.remove(job)
                 row.append(job)
-                room -= len(job.tokens)
+                capacity -= len(job.tokens)
         length = self.sizes.prefill_length(max(sum(len(job.tokens) for job in row) for row in rows))
         batch = make_batch(
             [[Example(job.tokens, ()) for job in row] for row in rows], Lengths(length, 0).features
@@ -199,11 +201,11 @@ class Engine:
         seeds = [(one.job.seed, zlib.crc32(np.asarray(one.job.tokens, "<i4").tobytes())) for one in padded]
         return programs.Documents(
             paced(programs.unpack(joining[0].arrays, self._spread(spans), self.sizes.length)),
-            *self._spread((source, RowOptions.of([one.job.options for one in padded], seeds))),
+            *self._spread((source, RowOptions.of([one.job.options for one in padded], seeds, self._shape))),
         )
 
     def _joined(self, documents: programs.Documents, places: list[int]) -> DecodeState:
-        static: dict[str, Any] = {"strategy": self._strategy, "capacity": self._room()}
+        static: dict[str, Any] = {"strategy": self._strategy, "capacity": self._cache_steps()}
         if self._state is None and len(places) == len(self._places):  # they are the whole batch
             return programs.start_rows(self._decoder, documents, **static)
         state = self._state or programs.empty_state(
@@ -229,9 +231,11 @@ class Engine:
     def _grow_cache(self, steps: int) -> None:
         if steps >= self._capacity and self._state is not None:
             self._capacity = next(capacity for capacity in self.sizes.capacities if capacity > steps)
-            self._state = self._state._replace(model=self._decoder.extend(self._state.model, self._room()))
+            self._state = self._state._replace(
+                model=self._decoder.extend(self._state.model, self._cache_steps())
+            )
 
-    def _room(self) -> int:
+    def _cache_steps(self) -> int:
         return self._capacity + (self._drafts.longest + 1 if self._drafts else 0)
 
     def _spread(self, arrays: Any) -> Any:

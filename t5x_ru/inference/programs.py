@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Int
 
 from t5x_ru.decoding.interface import DecodingStrategy, Hypotheses
 from t5x_ru.decoding.row_options import RowOptions
-from t5x_ru.decoding.search import DecodeState, Limits, begin, proceed
+from t5x_ru.decoding.search import DecodeState, PauseAt, begin, run_steps
 from t5x_ru.models.interface import Decoder
 from t5x_ru.parallel.sharding import by_rows
 
 
 class Spans(NamedTuple):
-    """These say where documents lie in a batch of packed rows."""
+    """Spans say where documents lie in a batch of packed rows."""
 
     row: Int[Any, "documents"]
     start: Int[Any, "documents"]
@@ -23,7 +23,7 @@ class Spans(NamedTuple):
 
 
 class Documents(NamedTuple):
-    """These are ready to join a batch. Every array has a row for each."""
+    """These are encoded documents that are about to join a batch. Every array has a row for each."""
 
     prefilled: Any  # as `unpack` gives it
     source: Int[Array, "documents length"]  # each one's tokens, and then -1
@@ -95,9 +95,9 @@ def join(
 
 @functools.partial(jax.jit, static_argnames="draft_length", donate_argnames="state")
 def advance(
-    decoder: Decoder, state: DecodeState, wanted: Bool[Array, "batch"], limits: Limits, draft_length: int = 0
+    decoder: Decoder, state: DecodeState, wanted: Bool[Array, "batch"], limits: PauseAt, draft_length: int = 0
 ) -> tuple[DecodeState, Report]:
-    state, iterations = proceed(decoder, state, wanted, limits, draft_length)
+    state, iterations = run_steps(decoder, state, wanted, limits, draft_length)
     search = state.search
     return jax.tree.map(by_rows, state), Report(
         iterations[None], search.live, search.steps, search.finalize(state.options)
@@ -105,6 +105,6 @@ def advance(
 
 
 @jax.jit
-def keep(state: DecodeState, rows: Int[Array, "kept"]) -> DecodeState:
+def select_rows(state: DecodeState, rows: Int[Array, "kept"]) -> DecodeState:
     """Returns a batch of these rows, which may repeat."""
     return jax.tree.map(lambda array: by_rows(jnp.take(array, rows, axis=0, mode="clip")), state)

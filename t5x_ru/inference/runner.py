@@ -30,7 +30,7 @@ from t5x_ru.parallel import hosts
 from t5x_ru.parallel.sharding import shard_count
 from t5x_ru.text.tokenizers.templates import Tokens
 
-_CPU_SEQUENCES = 128  # side by side; with fewer, the products wait for their weights
+_CPU_SEQUENCES = 128  # side by side; with fewer, the matmuls wait for their weights
 _SEQUENCES = 1024  # on an accelerator, if its memory holds them
 _FEWEST_SEQUENCES = 16  # on a device; a smaller batch saves too little to repay compiling it
 _CPU_DRAFTS, _DRAFTS = (2, 3), (16, 7)  # the most rows on a device that verify drafts, and their length
@@ -53,6 +53,8 @@ class Group(NamedTuple):
 
 
 class Runner:
+    """A runner chooses the shapes and the engines with which a model summarizes and scores."""
+
     def __init__(
         self, model: Model, mesh: jax.sharding.Mesh, compute: Compute, scorer: Model | None = None
     ) -> None:
@@ -138,8 +140,8 @@ class Runner:
         strategy: type[DecodingStrategy] | None = None,
     ) -> Engine:
         """Returns an engine for options of this shape, which is expected to read about so many tokens."""
-        decoder, group = copy_structure(self._decoder), Group([], sizes.prefill_rows, sizes.length)
-        decoder.compute = self._compute_for(group, 0, tokens, packed=True)
+        decoder = copy_structure(self._decoder)
+        decoder.compute = self._compute_for(sizes.prefill_rows, Lengths(sizes.length, 0), tokens, packed=True)
         return Engine(decoder, self._mesh, options.shape, sizes, self._drafts, strategy)
 
     def streams(self, length: int, options: DecodingOptions) -> int:
@@ -197,13 +199,12 @@ class Runner:
         results: dict[int, TokenScores] = {}
         batch_size = batch_size or (8 if self._compute.on_cpu else 32) * shard_count(self._mesh, "batch")
         sizes, compute = [len(example.inputs) for example in examples], None
-        for group in self._groups(sizes, batch_size):
-            indices, rows, length = group
+        for indices, rows, length in self._groups(sizes, batch_size):
             chosen = [examples[index] for index in indices]
             counts = [len(example.targets) or len(example.labels) for example in chosen]
             capacity = bucket_length(max(counts))
             lengths = Lengths(length, capacity if len(chosen[0].targets) else 0)
-            compute = compute or self._compute_for(group, lengths.targets, sum(sizes))
+            compute = compute or self._compute_for(rows, lengths, sum(sizes))
             batch = make_batch(_padded([[one] for one in chosen], rows), scored_features(lengths, capacity))
             with jax.set_mesh(self._mesh):
                 scores = hosts.collect(
@@ -214,15 +215,13 @@ class Runner:
             progress(len(indices))
         return [results[index] for index in range(len(examples))]
 
-    def _compute_for(self, first: Group, targets: int, tokens: int, packed: bool = False) -> Compute:
+    def _compute_for(self, rows: int, lengths: Lengths, tokens: int, packed: bool = False) -> Compute:
         """Settles the attention of a call that reads `tokens`, by a check at its first batch's shapes."""
         mesh, compute = self._mesh, dataclasses.replace(self._compute, packed=packed)
         name = PLAIN if compute.attention == AUTO and tokens < _LEAST_TUNED_TOKENS else compute.attention
-        specs = cost_model(self._scorer.config).attention_specs(
-            Lengths(first.length, targets), compute, mesh.shape["tensor"]
-        )
+        specs = cost_model(self._scorer.config).attention_specs(lengths, compute, mesh.shape["tensor"])
         names = list_candidates(name, mesh.devices.flat[0].platform, specs)
-        chosen = choose_attention(names, specs, first.rows // shard_count(mesh, "batch"), gradients=False)
+        chosen = choose_attention(names, specs, rows // shard_count(mesh, "batch"), gradients=False)
         return dataclasses.replace(compute, attention=chosen)
 
     def _is_long(self, lengths: Sequence[int], options: DecodingOptions) -> bool:

@@ -242,7 +242,7 @@ class Summarizer:
         self._warn_of_inputs(inputs, truncated)
         return self.runner.scores([*map(Example, inputs, targets)], batch_size, loss)
 
-    def options(self, **given: Any) -> DecodingOptions:
+    def options(self, /, **given: Any) -> DecodingOptions:
         """The decoding options in force once `given` is laid over the model's own."""
         preset = self.saved.from_preset
         dropped = overruled(given) & preset
@@ -269,6 +269,7 @@ class Summarizer:
         prefix = self.saved.prefix if prefix is None else prefix
         if not isinstance(prefix, str):
             raise UserError(f"prefix must be a string, not {prefix!r}.")
+        clean_text(prefix, "prefix")  # refuses what is not text
         template = self.saved.vocabulary.templates.inputs
         beginnings = encode_beginnings(
             self.saved.vocabulary, [without_prefix(text, prefix) for text in texts], prefix, limit

@@ -163,14 +163,16 @@ class GptDecoder(TransformerDecoder):
     """Its memory is the keys and values of the prompt. The last token of that is left to the first step."""
 
     def prefill(self, inputs: Int[Array, "batch length"], segments: Segments) -> list[KeysAndValues]:
-        (x, own), layers = self._enter(inputs, segments), []
+        (x, own), layers = self._first_layer_inputs(inputs, segments), []
         for layer in self.model.decoder.layers:
             x, kept = paced(_read_prompt(layer, x, own))
             layers.append(kept)
         return layers
 
     @jax.jit
-    def _enter(self, inputs: Int[Array, "batch length"], segments: Segments) -> tuple[Hidden, BoundAttention]:
+    def _first_layer_inputs(
+        self, inputs: Int[Array, "batch length"], segments: Segments
+    ) -> tuple[Hidden, BoundAttention]:
         decoder = self.model.decoder
         x = decoder.begin(self.model.embed(inputs), positions_in(segments), self.compute)
         return constrain(x, "batch"), decoder.self_attention(segments, self.compute)

@@ -42,27 +42,34 @@ class DecoderCache(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """These say where a step's queries stand in the self-attention cache."""
+    """Queries say where a step's queries stand in the self-attention cache."""
 
     steps: Int[Array, "batch #query"]  # the position of each
     ancestors: Int[Array, "batch query steps"]  # the beam whose slot it sees at each step, or -1
 
 
 class TransformerDecoder(nnx.Pytree):
+    """This is a Transformer's `Decoder`. It converts the model in place."""
+
     def __init__(self, model: Transformer, compute: Compute) -> None:
         to_decoding_form(model, compute)
         self.model, self.compute = model, compute
 
     def prefill(self, inputs: Int[Array, "batch length"], segments: Segments) -> list[KeysAndValues]:
         """Encodes the documents. Outside compiled code, one small program serves every layer."""
-        x, own = self._enter(inputs, segments)
+        x, own = self._first_layer_inputs(inputs, segments)
         for layer in self.model.encoder.layers:
             x = paced(_encode(layer, x, own))
         norm = self.model.encoder.final_norm
-        return [paced(_remember(layer.cross_attention, norm, x)) for layer in self.model.decoder.layers]
+        return [
+            paced(_cross_attention_heads(layer.cross_attention, norm, x))
+            for layer in self.model.decoder.layers
+        ]
 
     @jax.jit
-    def _enter(self, inputs: Int[Array, "batch length"], segments: Segments) -> tuple[Hidden, BoundAttention]:
+    def _first_layer_inputs(
+        self, inputs: Int[Array, "batch length"], segments: Segments
+    ) -> tuple[Hidden, BoundAttention]:
         encoder = self.model.encoder
         x = encoder.begin(self.model.embed_inputs(inputs, segments), positions_in(segments), self.compute)
         return constrain(x, "batch"), encoder.self_attention(segments, self.compute)
@@ -134,7 +141,7 @@ def _lengthen(
 
 
 @jax.jit
-def _remember(attention: Attention, final_norm: Norm | None, x: Hidden) -> KeysAndValues:
+def _cross_attention_heads(attention: Attention, final_norm: Norm | None, x: Hidden) -> KeysAndValues:
     return [heads.swapaxes(1, 2) for heads in attention.of_source(final_norm(x) if final_norm else x)]
 
 

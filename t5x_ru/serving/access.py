@@ -1,11 +1,15 @@
-"""Decides who may use the server. No request's text is ever logged."""
+"""Decides who may use the server, and keeps their texts out of its log."""
 
 import hmac
 import ipaddress
+import logging
+import traceback
 
 from fastapi import Request
 
 from t5x_ru.serving.limits import Refusal
+
+log = logging.getLogger(__name__)
 
 
 def is_loopback(host: str) -> bool:
@@ -24,5 +28,15 @@ def require_access(request: Request, api_key: str | None, is_local: bool) -> Non
         return
     origin, host = request.headers.get("origin"), request.headers.get("host", "")
     is_rebound = is_local and not is_loopback(host.rpartition(":")[0].strip("[]") or host)
-    if is_rebound or (origin and origin.partition("://")[2] != host):
+    if is_rebound:
+        raise Refusal(
+            403, "Without an API key, the Host header must name this machine, as in localhost:8000."
+        )
+    if origin and origin.partition("://")[2] != host:
         raise Refusal(403, "Without an API key, only this server's own page and programs may call it.")
+
+
+def log_failure(subject: str, error: Exception) -> None:
+    """Logs where an error arose, but not its message, which may quote a text."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("%s failed with %s:\n%s", subject, type(error).__name__, frames)

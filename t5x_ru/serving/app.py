@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import json
+import re
 import tempfile
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from t5x_ru.errors import UserError, explain
 from t5x_ru.io.readers.documents import document_text
-from t5x_ru.serving.access import require_access
+from t5x_ru.serving.access import log_failure, require_access
 from t5x_ru.serving.limits import Refusal
 from t5x_ru.serving.service import Service, Work
 
@@ -26,13 +27,20 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _CLIENT_LEFT = 499
-_ONE_DOCUMENT = threading.Lock()  # PDFium is not thread-safe
+_MOST_UPLOADS = 8  # files that are being read, or wait for that
+_BODY_SECONDS = 60
+_TRUNCATIONS = (None, True, False, "do_not_truncate", "longest_first", "only_first", "only_second")
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
 def make_app(service: Service, api_key: str | None, is_local: bool) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    async def no_route(request: Request, error: Any) -> Response:
+        return _json({"error": error.detail}, error.status_code, error.headers)
+
+    app = FastAPI(openapi_url=None, exception_handlers={404: no_route, 405: no_route})
+    # PDFium is not thread-safe, and files must not take the threads that summaries need.
+    file_reader, uploads = ThreadPoolExecutor(1), asyncio.Semaphore(_MOST_UPLOADS)
 
     def route(method: str, *paths: str, is_open: bool = False) -> Callable[[Handler], Handler]:
         """Adds a route that checks access, answers each refusal in JSON, and counts its responses."""
@@ -50,6 +58,9 @@ def make_app(service: Service, api_key: str | None, is_local: bool) -> FastAPI:
                     response = _json(
                         {"error": str(error)[:500]}, status, {"Retry-After": "1"} if status == 503 else {}
                     )
+                except Exception as error:  # uvicorn would log its message
+                    log_failure("A request", error)
+                    response = _json({"error": "The request failed; see the server's log."}, 500)
                 service.responses.labels(response.status_code).inc()
                 return response
 
@@ -78,37 +89,55 @@ def make_app(service: Service, api_key: str | None, is_local: bool) -> FastAPI:
 
     @route("POST", "/summarize")
     async def summarize(request: Request) -> Response:
+        service.require_capacity()
         options = await _read_object(request, service.limits.body_bytes)
-        texts, streamed, with_marks = (options.pop(name, None) for name in ("texts", "stream", "marks"))
+        texts, streamed, with_marks = (
+            options.pop("texts", None),
+            options.pop("stream", False),
+            options.pop("marks", False),
+        )
+        if not (isinstance(streamed, bool) and isinstance(with_marks, bool)):
+            raise Refusal(400, "stream and marks must be true or false.")
         if streamed:
-            events = _events(service, texts, options, bool(with_marks))
+            events = _events(service, texts, options, with_marks)
             await anext(events)  # so that a refusal comes before the response starts
             return _EventStream(events, media_type="text/event-stream")
         async with service.accept(texts, options) as work:
             await _until_done(service, work, request)
-        return _json(await asyncio.to_thread(service.answer, work, bool(with_marks)))
+        return _json(await asyncio.to_thread(service.answer, work, with_marks))
 
     @route("POST", "/", "/models/{name:path}")
     async def hugging_face(request: Request) -> Response:
         """Speaks the summarization protocol of Hugging Face's inference clients."""
+        service.require_capacity()
         body = await _read_object(request, service.limits.body_bytes)
         texts, options = body.get("inputs"), _object(body.get("parameters") or {}, "parameters")
         if not isinstance(texts, str | list):
             raise Refusal(400, 'Give "inputs", a string or a list of strings.')
         options |= _object(options.pop("generate_parameters", None) or {}, "generate_parameters")
         truncation, _ = (options.pop(name, None) for name in ("truncation", "clean_up_tokenization_spaces"))
-        async with service.accept([texts] if isinstance(texts, str) else texts, options) as work:
-            if truncation in ("do_not_truncate", False) and any(work.prepared.truncated):
-                raise Refusal(400, f"A text is over the {max(work.prepared.truncated)} tokens that are read.")
+        if truncation not in _TRUNCATIONS:
+            raise Refusal(400, f"truncation must be true, false or one of {', '.join(_TRUNCATIONS[3:])}.")
+        texts, may_truncate = (
+            [texts] if isinstance(texts, str) else texts,
+            truncation not in ("do_not_truncate", False),
+        )
+        async with service.accept(texts, options, may_truncate=may_truncate) as work:
             await _until_done(service, work, request)
-        return _json([{"summary_text": one} for one in service.answer(work)["summaries"]])
+        answer = await asyncio.to_thread(service.answer, work)
+        return _json([{"summary_text": one} for one in answer["summaries"]])
 
     @route("POST", "/text")
     async def text_of(request: Request) -> Response:
         """Reads a file that was dropped on the page, as `summarize` would."""
-        content = await _read_body(request, service.limits.body_bytes)
-        suffix = PurePosixPath(request.query_params.get("name", "")).suffix
-        return _json({"text": await asyncio.to_thread(_text_of, content, suffix, service.limits.body_bytes)})
+        if uploads.locked():
+            raise Refusal(503, "The server is reading other files; try again soon.")
+        async with uploads:
+            content = await _read_body(request, most := service.limits.body_bytes)
+            suffix = PurePosixPath(request.query_params.get("name", "")).suffix
+            return _json(
+                {"text": await asyncio.wrap_future(file_reader.submit(_text_of, content, suffix, most))}
+            )
 
     return app
 
@@ -157,15 +186,18 @@ async def _until_done(service: Service, work: Work, request: Request) -> None:
 
 
 async def _read_body(request: Request, most: int) -> bytes:
-    body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= most:
-        async for part in request.stream():
-            body += part
-            if len(body) > most:
-                break
-        else:
-            return bytes(body)
-    raise Refusal(413, f"A request may have {most:,} bytes.")
+    body, too_large = bytearray(), Refusal(413, f"A request may have {most:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"A request must arrive within {_BODY_SECONDS} seconds.") from None
+    return bytes(body)
 
 
 async def _read_object(request: Request, most: int) -> dict[str, Any]:
@@ -189,13 +221,14 @@ def _object(value: Any, name: str) -> dict[str, Any]:
 
 
 def _text_of(content: bytes, suffix: str, most: int) -> str:
-    with _ONE_DOCUMENT, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "document" + suffix * (suffix[1:].isalnum() and len(suffix) < 12))
         path.write_bytes(content)
         try:
             text = document_text(path, None)
         except (UserError, OSError) as error:
-            raise Refusal(400, str(explain(error)).replace(f"{folder}/", "")) from None
+            message = str(explain(error)).replace(f"{folder}/", "")
+            raise Refusal(400, re.sub(r";[^;]*--encoding.*", "; save it as UTF-8 text.", message)) from None
     if len(text) > most:
         raise Refusal(413, f"The document has over {most:,} characters.")
     return text

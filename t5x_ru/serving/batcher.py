@@ -1,19 +1,19 @@
 """Runs the jobs of all requests in shared batches, on threads of its own."""
 
+import collections
 import dataclasses
-import logging
 import queue
 import threading
 from collections.abc import Callable
 
-from t5x_ru.decoding.options import DecodingOptions
+from t5x_ru.decoding.options import OPTION_NAMES, DecodingOptions
 from t5x_ru.inference.engine import Engine, Job
 from t5x_ru.inference.runner import Runner, bucket_length
+from t5x_ru.serving.access import log_failure
 from t5x_ru.serving.limits import Refusal, ServerLimits
 
-log = logging.getLogger(__name__)
-
 _ITERATIONS = 4  # between pauses, at which new jobs join and streams get their text
+_MOST_BATCHES = 2  # that a worker has in memory at once
 _EXPECTED_TOKENS = 10**9  # a server runs long enough to repay checking the attention kernels
 
 
@@ -21,11 +21,13 @@ _EXPECTED_TOKENS = 10**9  # a server runs long enough to repay checking the atte
 class ServedJob(Job):
     """A served job tells its request of each change, from the batcher's thread."""
 
-    notify: Callable[[], object] = int
+    notify: Callable[[], object] = lambda: None
     failed: bool = False
 
 
 class Batcher:
+    """A batcher deals jobs out to its workers, and bounds the kinds of search that they compile."""
+
     def __init__(
         self, runner: Runner, defaults: DecodingOptions, limits: ServerLimits, rows: int | None
     ) -> None:
@@ -39,11 +41,13 @@ class Batcher:
         if not jobs:
             return
         if (shape := self._shape_of(jobs[0].options)) not in self._shapes:
-            if len(self._shapes) >= self._limits.shapes:
+            if len(self._shapes) >= self._limits.kinds:
+                own = self._shape_of(self._defaults)
+                names = [name for name in OPTION_NAMES if getattr(shape, name) != getattr(own, name)]
                 raise Refusal(
                     400,
-                    f"This server has compiled its {self._limits.shapes} kinds of search, and these options "
-                    "need another; change only lengths, penalties and the values of sampling.",
+                    f"This server has compiled its {self._limits.kinds} kinds of search (--limit-kinds), and "
+                    f"these options need another; leave out {', '.join(names)}.",
                 )
             self._runner.require_capacity(self._length, shape)
             self._shapes.add(shape)
@@ -85,13 +89,14 @@ class _Worker:
     def __init__(self, make_engine: Callable[[DecodingOptions], Engine]) -> None:
         self._make_engine = make_engine
         self._arrivals: queue.SimpleQueue[tuple[DecodingOptions, ServedJob] | None] = queue.SimpleQueue()
+        self._waiting: collections.deque[tuple[DecodingOptions, ServedJob]] = collections.deque()
         self._jobs: dict[ServedJob, DecodingOptions] = {}
         self._engines: dict[DecodingOptions, Engine] = {}
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:
-        return len(self._jobs) + self._arrivals.qsize()
+        return len(self._jobs) + len(self._waiting) + self._arrivals.qsize()
 
     def add(self, shape: DecodingOptions, job: ServedJob) -> None:
         self._arrivals.put((shape, job))
@@ -102,13 +107,17 @@ class _Worker:
 
     def _run(self) -> None:
         while True:
-            new = []
-            while not self._jobs or not self._arrivals.empty():
+            while not (self._jobs or self._waiting) or not self._arrivals.empty():
                 if (arrival := self._arrivals.get()) is None:
                     return
+                self._waiting.append(arrival)
+            new, running = [], set(self._jobs.values())
+            # Jobs start in the order that they came in, so a kind that must wait is never passed over.
+            while self._waiting and len(running | {self._waiting[0][0]}) <= _MOST_BATCHES:
+                new.append(arrival := self._waiting.popleft())
                 self._jobs[arrival[1]] = arrival[0]
-                new.append(arrival)
-            for shape in set(self._jobs.values()):
+                running.add(arrival[0])
+            for shape in running:
                 self._take_turn(shape, [job for own, job in new if own == shape])
 
     def _take_turn(self, shape: DecodingOptions, new: list[ServedJob]) -> None:
@@ -123,7 +132,7 @@ class _Worker:
             engine.drop_cancelled()
             changed = set(engine.advance(_ITERATIONS))
         except Exception as error:  # such as a lack of memory; other shapes and later jobs go on
-            log.error("A batch of %d documents failed with %s.", len(own), type(error).__name__)
+            log_failure(f"A batch of {len(own)} documents", error)
             self._engines.pop(shape, None)
             changed = set(own)
             for job in own:

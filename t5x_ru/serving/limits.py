@@ -25,7 +25,7 @@ class ServerLimits:
     beams: int = 8
     queue: int = 256  # documents that are accepted and not yet done
     body_bytes: int = 8 << 20
-    shapes: int = 8  # kinds of search that are ever compiled
+    kinds: int = 8  # of search that are ever compiled
 
     def check(self, options: DecodingOptions, defaults: DecodingOptions, input_tokens: int) -> None:
         """Refuses options that would cost more than the limits allow."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 
-from t5x_ru.decoding.options import OPTION_NAMES, overruled
-from t5x_ru.errors import UserError, suggest
+from t5x_ru.decoding.options import overruled
+from t5x_ru.errors import UserError
 from t5x_ru.evaluation.report import marked_spans
 from t5x_ru.evaluation.support import DocumentWords, Names
 from t5x_ru.inference.summarizer import Prepared, Summarizer
@@ -18,7 +18,7 @@ from t5x_ru.serving.batcher import Batcher, ServedJob
 from t5x_ru.serving.limits import Refusal, ServerLimits
 
 _CALL_OPTIONS = ("prefix", "max_input_tokens", "seed")
-_LONGEST_PREFIX = 1000  # characters
+_LONGEST_NAME, _LONGEST_PREFIX = 40, 1000  # characters
 _MARKED_CHARACTERS = 200_000  # of a document, within which a summary's words are looked for
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 
 class Service:
-    """All its methods but `warm_up` run in the event loop."""
+    """Only the event loop changes a service's counts. Encoding and decoding texts may run in threads."""
 
     def __init__(
         self, model: Summarizer, defaults: dict[str, Any], limits: ServerLimits, rows: int | None = None
@@ -66,13 +66,15 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def accept(
-        self, texts: Any, options: dict[str, Any], streamed: bool = False
+        self, texts: Any, options: dict[str, Any], streamed: bool = False, may_truncate: bool = True
     ) -> AsyncIterator[Work]:
         """Queues a request, or refuses it. Leaving the block frees whatever is not done."""
         if not isinstance(texts, list):
             raise Refusal(400, 'Give "texts", a list of strings.')
-        with self._places(len(texts)):
+        with self._reserved(len(texts)):
             prepared = await asyncio.to_thread(self._prepare, texts, options, streamed)
+            if any(prepared.truncated) and not may_truncate:
+                raise Refusal(400, f"A text is over the {max(prepared.truncated)} tokens that are read.")
             changed, loop, start = asyncio.Event(), asyncio.get_running_loop(), time.perf_counter()
             seed, notify = (
                 (self._defaults | options).get("seed", 0),
@@ -106,12 +108,17 @@ class Service:
         yield
 
     def texts_so_far(self, work: Work) -> list[str]:
-        """Returns what is written of each summary, without a character whose bytes are not all there."""
-        decode = self._model.saved.vocabulary.decode
-        return [
-            decode(job.candidates[0].tokens, text).rstrip("\ufffd") if job and job.candidates else ""
-            for text, job in zip(work.prepared.texts, work.jobs, strict=True)
-        ]
+        """Returns what is written of each summary, less its last word while later tokens may change that."""
+        found = []
+        for text, job in zip(work.prepared.texts, work.jobs, strict=True):
+            done = job and job.done  # read first, as the batcher's thread goes on
+            written = (
+                self._model.saved.vocabulary.decode(job.candidates[0].tokens, text)
+                if job and job.candidates
+                else ""
+            )
+            found.append(written if done else written.rpartition(" ")[0].rstrip())
+        return found
 
     def answer(self, work: Work, with_marks: bool = False) -> dict[str, Any]:
         options, texts = work.prepared.options, work.prepared.texts
@@ -133,12 +140,15 @@ class Service:
             ]
         return answer
 
+    def require_capacity(self, documents: int = 1) -> None:
+        if not self.is_warm or self._queued + documents > self.limits.queue:
+            raise Refusal(503, f"The server is {'busy' if self.is_warm else 'warming up'}; try again soon.")
+
     @contextlib.contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def _reserved(self, count: int) -> Iterator[None]:
         if count > self.limits.queue:
             raise Refusal(413, f"A request may have {self.limits.queue} texts; send them in parts.")
-        if not self.is_warm or self._queued + count > self.limits.queue:
-            raise Refusal(503, f"The server is {'busy' if self.is_warm else 'warming up'}; try again soon.")
+        self.require_capacity(count)
         self._queued += count
         try:
             yield
@@ -146,16 +156,15 @@ class Service:
             self._queued -= count
 
     def _prepare(self, texts: list[str], given: dict[str, Any], streamed: bool) -> Prepared:
-        known = (*OPTION_NAMES, *_CALL_OPTIONS)
-        for name in sorted(given.keys() - known):
-            raise UserError(f"There is no option {name!r:.40}; {suggest(name[:40], known)}")
+        if max(map(len, given), default=0) > _LONGEST_NAME:
+            raise UserError("No option has so long a name.")
         options = {
             name: value for name, value in self._defaults.items() if name not in overruled(given)
         } | given
         if isinstance(prefix := given.get("prefix"), str) and len(prefix) > _LONGEST_PREFIX:
             raise UserError(f"A prefix may have {_LONGEST_PREFIX} characters.")
         resolved = self._model.options(
-            **{name: value for name, value in options.items() if name in OPTION_NAMES}
+            **{name: value for name, value in options.items() if name not in _CALL_OPTIONS}
         )
         self.limits.check(resolved, self._options, self._model.input_limit(options.get("max_input_tokens")))
         if streamed and (resolved.width > 1 or resolved.regularisers):

@@ -11,7 +11,7 @@ import numpy as np
 from t5x_ru.data.batch import Features, Lengths, make_batch
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.row_options import RowOptions
-from t5x_ru.decoding.search import Limits, default_strategy
+from t5x_ru.decoding.search import PauseAt, default_strategy
 from t5x_ru.inference import programs
 from t5x_ru.inference.runner import bucket_length
 from t5x_ru.methods.registry import likelihood_loss
@@ -53,7 +53,7 @@ def trace_decoding(trainer: Trainer, rows: int, length: int, options: DecodingOp
             programs.unpack(prefilled, spans, source.shape[1]), source, row_options
         )
         state = programs.start_rows(decoder, documents, default_strategy(options), options.steps)
-        return programs.advance(decoder, state, wanted, Limits(options.steps, options.steps, 0))[1]
+        return programs.advance(decoder, state, wanted, PauseAt(options.steps, options.steps, 0))[1]
 
     row = np.zeros((1, bucket_length(length)), np.int32), RowOptions.of([options], [(0, 0)])
     with jax.set_mesh(trainer.mesh):

@@ -15,7 +15,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from t5x_ru.decoding.interface import Hypotheses
 from t5x_ru.decoding.options import DecodingOptions
 from t5x_ru.decoding.row_options import RowOptions
-from t5x_ru.decoding.search import Limits, begin, default_strategy, proceed
+from t5x_ru.decoding.search import PauseAt, begin, default_strategy, run_steps
 
 END = 1
 
@@ -42,8 +42,8 @@ def run(logits, options):
         values, earlier = RowOptions.of([options] * rows, seeds), jnp.zeros((rows, options.width), int)
         values = jax.tree.map(jnp.asarray, values)
         state = begin(earlier, jnp.zeros((rows, 1), int), values, default_strategy(options))
-        state, _ = proceed(
-            Table(logits), state, jnp.ones(rows, bool), Limits(options.steps, options.steps, 0)
+        state, _ = run_steps(
+            Table(logits), state, jnp.ones(rows, bool), PauseAt(options.steps, options.steps, 0)
         )
         tokens, *rest = state.search.finalize(values)
         return Hypotheses(tokens[..., : options.steps], *rest)

@@ -135,6 +135,21 @@ def test_drafts_save_steps_and_change_no_token(family, shared, monkeypatch):
     assert steps < tokens == sum(len(own[0].tokens) for own in expected)
 
 
+def test_jobs_of_far_different_lengths_and_weights_share_a_batch():
+    model, inputs = runner_of("t5"), tiny.sequences(3, 2, 30, VOCAB)
+    options = [
+        DecodingOptions(num_beams=2, max_new_tokens=steps, uid_max=weight)
+        for steps, weight in [(300, 0.1), (9, 30.0)]
+    ]
+    jobs = [*map(Job, inputs, options)]
+    engine = engine_of(model, options[0], rows=(2,), capacities=(320,))
+    for job in jobs:
+        engine.add(job)
+    while len(engine):
+        engine.advance()
+    assert_same(jobs[1].candidates, alone(model, jobs[1]))
+
+
 def test_drafts_are_left_off_for_a_while_where_they_yield_little():
     policy = DraftPolicy(most_rows=2, longest=3)
     policy.record(1, 600, 1500)

@@ -23,5 +23,5 @@ def test_joining_a_batch_moves_far_less_than_copying_it(stand_in, pytestconfig, 
     command = [sys.executable, pytestconfig.rootpath / SCRIPT, stand_in("mt5"), "--rows", "2048", *flags]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     moved = {name: int(size.replace(",", "")) for name, size in re.findall(r"`(\w+)` \| ([\d,]+)", printed)}
-    assert moved.keys() == {"prefill", "unpack", "empty_state", "join", "keep", "advance"}
-    assert 20 * moved["join"] < moved["keep"]
+    assert moved.keys() == {"prefill", "unpack", "empty_state", "join", "select_rows", "advance"}
+    assert 20 * moved["join"] < moved["select_rows"]

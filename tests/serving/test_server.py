@@ -52,7 +52,7 @@ def metric(client, name, **labels):
 
 def test_clients_at_once_each_get_their_own_summary_with_their_own_options(client, model, texts, greedy):
     assert client.get("health").json() == {"status": "ready"} and len(set(greedy)) > 4
-    options = [{}, {"max_new_tokens": 3}]
+    options = [{"max_new_tokens": 600}, {"max_new_tokens": 3}]
     asked = [{"texts": [text]} | options[index % 2] for index, text in enumerate(texts)]
     with ThreadPoolExecutor(8) as pool:
         found = [one.json() for one in pool.map(lambda body: client.post("summarize", json=body), asked)]
@@ -110,6 +110,10 @@ def test_hugging_faces_client_works_unchanged(client, model, texts, greedy, monk
         ({"texts": ["a"], "bad_words_ids": [[5] * 9]}, 400, "at most 8"),
         ({"texts": ["a"], "length_normalization": []}, 400, "length_normalization"),
         ({"texts": ["a"], "num_beams": 2, "stream": True}, 400, "num_beams 1"),
+        ({"texts": ["a"], "stream": "false"}, 400, "true or false"),
+        ({"texts": ["a"], "prefix": "x\ud800"}, 400, "surrogate"),
+        ({"texts": ["a"], "typical_p": 0.5}, 400, "not implemented"),
+        ({"texts": ["a"], "self": 1}, 400, "no decoding option"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -149,14 +153,14 @@ def test_a_client_that_leaves_frees_its_places_and_a_full_queue_says_so(client, 
 
 
 def test_only_so_many_kinds_of_search_are_ever_compiled(model):
-    batcher = Batcher(model.runner, model.options(), ServerLimits(128, 256, 8, shapes=2), 1)
+    batcher = Batcher(model.runner, model.options(), ServerLimits(128, 256, 8, kinds=2), 1)
 
     def submit(**options):
         batcher.submit([ServedJob([5, 1], DecodingOptions(**options), cancelled=True)])
 
     submit(do_sample=True)
     submit(do_sample=True, temperature=0.5, top_k=7, max_new_tokens=200, length_penalty=2)
-    with pytest.raises(Refusal, match="its 2 kinds"):
+    with pytest.raises(Refusal, match="its 2 kinds.*leave out .*no_repeat_ngram_size"):
         submit(no_repeat_ngram_size=5)
     batcher.close()
 
