@@ -57,7 +57,6 @@ setup(
         "razdel==0.5.0",  # part of the Gazeta scoring protocol
         "regex>=2024.4,<2027",  # numbered by date
         "rich>=13,<16",
-        "rouge-score>=0.1.2,<0.2",
         "sacrebleu>=2.4,<3",
         "safetensors>=0.6,<0.9",
         "scipy>=1.13,<2",
@@ -91,6 +90,7 @@ setup(
             "peft>=0.22,<0.23",
             "pytest>=9,<10",
             "rouge==0.3.2",
+            "rouge-score>=0.1.2,<0.2",
             "ruff>=0.17,<0.18",
             TORCH,
             "transformers>=5,<6",

@@ -9,7 +9,7 @@ from typing import Any
 
 from t5x_ru.evaluation import bootstrap, metrics
 from t5x_ru.evaluation.baselines import BASELINES
-from t5x_ru.evaluation.summary_statistics import percentage, summary_statistics
+from t5x_ru.evaluation.summary_statistics import compared_words, percentage, summary_statistics
 from t5x_ru.evaluation.support import DocumentWords, Names, Token
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,14 @@ class Examples:
     @functools.cached_property
     def first_references(self) -> list[str]:
         return [own[0] for own in self.references]
+
+    @functools.cached_property
+    def documents(self) -> list[DocumentWords]:
+        return [*map(DocumentWords, self.texts)]
+
+    @functools.cached_property
+    def words(self) -> list[list[str]]:
+        return [*map(compared_words, self.texts)]
 
     @functools.cached_property
     def names(self) -> Names:
@@ -59,12 +67,12 @@ class System:
 
     @functools.cached_property
     def judged(self) -> list[list[Token]]:
-        pairs = zip(self.examples.texts, self.summaries, strict=True)
-        return [DocumentWords(text).judge(summary, self.examples.names) for text, summary in pairs]
+        pairs = zip(self.examples.documents, self.summaries, strict=True)
+        return [document.judge(summary, self.examples.names) for document, summary in pairs]
 
     @functools.cached_property
     def statistics(self) -> dict[str, float]:
-        statistics = summary_statistics(self.examples.texts, self.summaries)
+        statistics = summary_statistics(self.examples.words, self.summaries)
         if not self.has_texts:
             return {name: value for name, value in statistics.items() if not name.startswith("new_")}
         for kind in "number", "name":

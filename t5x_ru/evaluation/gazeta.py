@@ -4,15 +4,20 @@ Its ROUGE is that of `rouge==0.3.2`, which differs from the standard one: punctu
 words, n-grams are sets, every full stop ends a sentence, and ROUGE-L weighs with beta = P/R.
 """
 
+import collections
+import functools
+import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 import razdel
 from jaxtyping import Int
-from nltk.translate.bleu_score import brevity_penalty, closest_ref_length, modified_precision
-from nltk.translate.chrf_score import sentence_chrf
 
 from t5x_ru.evaluation.bootstrap import SufficientStatistics, mean_of
+from t5x_ru.evaluation.character_ngrams import count_character_ngrams
+from t5x_ru.evaluation.subsequences import common_subsequence
+from t5x_ru.text.words import ngrams
 
 Sentences = list[list[str]]
 
@@ -36,23 +41,31 @@ def gazeta_statistics(
         "gazeta_rouge2": mean_of([max(_rouge_n(p, r, n=2) for r in own) for p, own in parsed]),
         "gazeta_rougeL": mean_of([max(_rouge_l(p, r) for r in own) for p, own in parsed]),
         "gazeta_bleu": SufficientStatistics(np.array(counts), _bleu),
-        "gazeta_chrf": mean_of([max(sentence_chrf(r, p, beta=1.0) for r in own) for p, own in texts]),
+        "gazeta_chrf": mean_of([*map(_chrf, count_character_ngrams(*zip(*texts, strict=True)))]),
     }
 
 
+def _chrf(counts: Int[np.ndarray, "references orders 3"]) -> float:
+    """Returns the best of NLTK's `sentence_chrf` with beta 1: the mean F-score of the orders."""
+    return float((2 * counts[..., 2] / np.maximum(counts[..., :2].sum(-1), 1)).mean(1).max())
+
+
 def _bleu_counts(prediction: list[str], references: list[list[str]]) -> list[int]:
-    shares = [modified_precision(references, prediction, n) for n in range(1, 5)]
-    return [
-        *(one.numerator for one in shares),
-        *(one.denominator for one in shares),
-        closest_ref_length(references, len(prediction)),
-        len(prediction),
-    ]
+    shared, written = [], []
+    for n in range(1, 5):
+        ours = collections.Counter(ngrams(prediction, n))
+        most = functools.reduce(operator.or_, (collections.Counter(ngrams(one, n)) for one in references))
+        shared.append((ours & most).total())
+        written.append(max(ours.total(), 1))
+    nearest = min(map(len, references), key=lambda length: (abs(length - len(prediction)), length))
+    return [*shared, *written, nearest, len(prediction)]
 
 
 def _bleu(sums: Int[np.ndarray, "10"]) -> float:
     """Computes BLEU as NLTK's `corpus_bleu` does."""
-    return 100 * brevity_penalty(*sums[8:].tolist()) * float(np.prod(sums[:4] / sums[4:8])) ** 0.25
+    reference, prediction = sums[8:].tolist()
+    brevity = math.exp(min(1 - reference / prediction, 0)) if prediction else 0
+    return 100 * brevity * float(np.prod(sums[:4] / sums[4:8])) ** 0.25
 
 
 def _sentences(text: str) -> Sentences:
@@ -61,8 +74,7 @@ def _sentences(text: str) -> Sentences:
 
 
 def _ngrams(sentences: Sentences, n: int) -> set[tuple[str, ...]]:
-    words = [word for sentence in sentences for word in sentence]
-    return {tuple(words[start : start + n]) for start in range(len(words) - n + 1)}
+    return set(ngrams([word for sentence in sentences for word in sentence], n))
 
 
 def _rouge_n(prediction: Sentences, reference: Sentences, n: int) -> float:
@@ -72,29 +84,9 @@ def _rouge_n(prediction: Sentences, reference: Sentences, n: int) -> float:
 
 
 def _rouge_l(prediction: Sentences, reference: Sentences) -> float:
-    shared = len({word for r in reference for p in prediction for word in _common_subsequence(r, p)})
+    shared = len({r[place] for r in reference for p in prediction for place in common_subsequence(r, p)})
     if not shared:
         return 0.0
     precision, recall = shared / len(_ngrams(prediction, 1)), shared / len(_ngrams(reference, 1))
     beta_squared = (precision / recall) ** 2
     return (1 + beta_squared) * precision * recall / (recall + beta_squared * precision)
-
-
-def _common_subsequence(reference: list[str], prediction: list[str]) -> list[str]:
-    """Returns the words of a longest common subsequence. Which of several is taken affects the score."""
-    longest = [[0] * (len(prediction) + 1)]
-    for word in reference:
-        above, row = longest[-1], [0]
-        for j, other in enumerate(prediction):
-            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
-        longest.append(row)
-    words, i, j = [], len(reference), len(prediction)
-    while i and j:
-        if reference[i - 1] == prediction[j - 1]:
-            words.append(reference[i - 1])
-            i, j = i - 1, j - 1
-        elif longest[i - 1][j] > longest[i][j - 1]:
-            i -= 1
-        else:
-            j -= 1
-    return words

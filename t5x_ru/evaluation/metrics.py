@@ -1,20 +1,20 @@
 """ROUGE, BLEU and chrF for text in any script, from 0 to 100."""
 
 import itertools
-import types
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import sacrebleu
-from rouge_score import rouge_scorer
 
 from t5x_ru.evaluation.bootstrap import SufficientStatistics, mean_of
+from t5x_ru.evaluation.character_ngrams import count_character_ngrams
 from t5x_ru.evaluation.gazeta import gazeta_statistics
+from t5x_ru.evaluation.rouge import ROUGE, Sentences
 from t5x_ru.text.sentences import split_sentences
 from t5x_ru.text.stems import stems_of
 from t5x_ru.text.words import without_marks, words_of
 
-ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ROUGE_NAMES = tuple(ROUGE)
 METRIC_NAMES = (
     *ROUGE_NAMES,
     *(f"{name}_stemmed" for name in ROUGE_NAMES[:3]),
@@ -43,8 +43,8 @@ def sufficient_statistics(
     return {
         **_rouge(references, predictions, ROUGE_NAMES, words_of),
         **{f"{name}_stemmed": metric for name, metric in stemmed.items()},
-        "bleu": _of_corpus(sacrebleu.BLEU(force=True), references, predictions),
-        "chrf": _of_corpus(sacrebleu.CHRF(), references, predictions),
+        "bleu": _bleu(references, predictions),
+        "chrf": _chrf(references, predictions),
         **gazeta_statistics(predictions, references),
     }
 
@@ -63,24 +63,30 @@ def _rouge(
     names: Sequence[str],
     split: Callable[[str], list[str]],
 ) -> dict[str, SufficientStatistics]:
-    def by_sentence(text: str) -> str:
-        return "\n".join(split_sentences(text)) if "rougeLsum" in names else text
+    """Scores as rouge-score does, against the reference that is best for each measure."""
 
-    # rouge-score's own tokenizer keeps only a-z and 0-9.
-    scorer = rouge_scorer.RougeScorer(names, tokenizer=types.SimpleNamespace(tokenize=split))
-    scores = [
-        scorer.score_multi([*map(by_sentence, own)], by_sentence(prediction))
-        for own, prediction in zip(references, predictions, strict=True)
-    ]
-    return {name: mean_of([score[name].fmeasure for score in scores]) for name in names}
+    def parse(text: str) -> Sentences:
+        return [*map(split, split_sentences(text) if "rougeLsum" in names else [text])]
+
+    pairs = [([*map(parse, own)], parse(one)) for own, one in zip(references, predictions, strict=True)]
+    return {
+        name: mean_of([max(ROUGE[name](reference, one) for reference in own) for own, one in pairs])
+        for name in names
+    }
 
 
-def _of_corpus(
-    metric: sacrebleu.metrics.base.Metric, references: References, predictions: Sequence[str]
-) -> SufficientStatistics:
-    """Collects a corpus metric's statistics, by the two methods that sacreBLEU's own significance tests
-    use.
-    """
+def _bleu(references: References, predictions: Sequence[str]) -> SufficientStatistics:
+    """Collects BLEU's statistics, by the two methods that sacreBLEU's own significance tests use."""
+    metric = sacrebleu.BLEU(force=True)
     columns = list(itertools.zip_longest(*references))  # with None where an example has fewer
     counts = np.array(metric._extract_corpus_statistics(predictions, columns))
     return SufficientStatistics(counts, lambda sums: metric._compute_score_from_stats(sums.tolist()).score)
+
+
+def _chrf(references: References, predictions: Sequence[str]) -> SufficientStatistics:
+    """Collects chrF's statistics as sacreBLEU does, against each example's best reference."""
+    score, best = sacrebleu.CHRF()._compute_f_score, []
+    for counts in count_character_ngrams(predictions, references):
+        counts[..., 0] *= counts[..., 1] > 0  # an order that the reference is too short for does not count
+        best.append(max(counts.reshape(len(counts), -1).tolist(), key=score))
+    return SufficientStatistics(np.array(best), lambda sums: score(sums.tolist()))

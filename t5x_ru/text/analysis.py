@@ -1,7 +1,6 @@
 """The costly work on a document that pretraining needs: where its sentences end, and its words' stems."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -28,15 +27,9 @@ def analyse(
     }
     sentences, stems = [], list[str]()
     for (first, start), (last, stop) in itertools.pairwise(sorted(bounds.items())):
-        before = len(stems)
-        stems += itertools.chain.from_iterable(map(_stems_between_spaces, text[start:stop].split()))
-        sentences.append((last - first, len(stems) - before))
+        stems += (own := stems_of(text[start:stop]))
+        sentences.append((last - first, len(own)))
     numbers = dict(zip(dict.fromkeys(stems), itertools.count()))
     # Wrapping round confuses two stems only in a book, and hardly ever within one passage of it.
     numbered = np.fromiter(map(numbers.__getitem__, stems), int, len(stems)).astype(np.uint16)
     return np.array(sentences, int).reshape(-1, 2), numbered
-
-
-@functools.lru_cache(1 << 19)
-def _stems_between_spaces(word: str) -> tuple[str, ...]:
-    return tuple(stems_of(word))

@@ -1,13 +1,15 @@
 """Snowball's stems of Russian and English words, as NLTK gives them."""
 
 import functools
+import itertools
 import re
 import threading
 from collections.abc import Callable
 
 import Stemmer
 
-from t5x_ru.text.words import words_of
+from t5x_ru.text.word_cache import cached_by_word
+from t5x_ru.text.words import find_words
 
 _RUSSIAN = re.compile("[а-я]+")
 # NLTK stems a word in Latin letters, and for about one in 2,000 gets another stem than Snowball's own code,
@@ -18,10 +20,15 @@ _snowball, _ONE_WORD = Stemmer.Stemmer("russian", 0), threading.Lock()
 
 def stems_of(text: str) -> list[str]:
     """Lists the runs of letters and digits in any script, case folded. Russian and English are stemmed."""
-    return [*map(stem, words_of(text))]
+    return [*itertools.chain.from_iterable(map(_stems_between_spaces, text.split()))]
 
 
-@functools.lru_cache(1 << 17)
+@cached_by_word
+def _stems_between_spaces(text: str) -> tuple[str, ...]:
+    return tuple(map(stem, find_words(text)))
+
+
+@cached_by_word
 def stem(word: str) -> str:
     if word.isascii():
         return _nltk("english")(word)

@@ -11,7 +11,7 @@ from t5x_ru.data.cache import Block
 from t5x_ru.data.feature_converters import PairConverter
 from t5x_ru.data.objectives import Objective
 from t5x_ru.data.objectives.special_tokens import SpecialTokens
-from t5x_ru.evaluation.summary_statistics import new_ngram_shares
+from t5x_ru.evaluation.summary_statistics import compared_words, new_ngram_shares
 from t5x_ru.text.tokenizers.templates import Tokens
 from t5x_ru.text.tokenizers.vocabulary import Vocabulary
 from t5x_ru.training.dataset import Component, Dataset
@@ -81,9 +81,9 @@ def _part(
     return figures | {
         "truncated": _by_feature(100 * np.mean(lost > 0, axis=0)),
         "tokens_lost": _by_feature(100 * lost.sum(0) / sizes.sum(0)),
-        "new_ngrams": new_ngram_shares(texts, summaries),
+        "new_ngrams": new_ngram_shares(map(compared_words, texts), summaries),
         "new_ngrams_as_truncated": new_ngram_shares(
-            [vocabulary.decode(one[0]) for one in examples], summaries
+            [compared_words(vocabulary.decode(one[0])) for one in examples], summaries
         ),
     }
 

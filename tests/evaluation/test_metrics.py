@@ -85,6 +85,25 @@ def test_cyrillic_scores_as_its_latin_spelling_does_in_rouge_score():
             assert found[name] == pytest.approx(100 * score.fmeasure)
 
 
+def test_random_sentences_and_references_score_as_in_rouge_score_and_sacrebleu():
+    generator, scorer = (
+        random.Random(2),
+        rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL", "rougeLsum"]),
+    )
+
+    def text():
+        words = (generator.choices(["a", "b", "ab", "c"], k=generator.randrange(9)) for _ in range(3))
+        return "\n".join(map(" ".join, words))[: generator.choice([3, 99])]
+
+    for _ in range(30):
+        references, predictions = [[text(), text()] for _ in range(5)], [text() for _ in range(5)]
+        best = [scorer.score_multi(*pair) for pair in zip(references, predictions, strict=True)]
+        expected = {name: 20 * sum(one[name].fmeasure for one in best) for name in best[0]}
+        expected["chrf"] = sacrebleu.corpus_chrf(predictions, [*zip(*references, strict=True)]).score
+        found = all_scores(references, predictions)
+        assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
 def test_an_empty_prediction_scores_0_and_is_reported(caplog):
     examples = Examples([0, 1], ["", ""], [["Открыт новый мост"], ["Найдено старое дерево"]])
     scores = System("mine", examples, ["Открыт новый мост", ""]).figures()

@@ -7,7 +7,7 @@ import pytest
 
 from t5x_ru.evaluation.baselines import random_sentences
 from t5x_ru.evaluation.metrics import rouge
-from t5x_ru.evaluation.summary_statistics import summary_statistics
+from t5x_ru.evaluation.summary_statistics import compared_words, summary_statistics
 from t5x_ru.evaluation.support import DocumentWords, Names
 from t5x_ru.text.oracle import oracle_indices
 
@@ -39,7 +39,9 @@ def test_random_sentences_keep_their_order_and_are_drawn_evenly():
 
 
 def test_length_repetition_and_new_wording_are_as_counted_in_a_small_case():
-    found = summary_statistics(["Ёж шёл по лесу домой.", "Снег."], ["Еж шел по полю, ёж шёл по", ""])
+    found = summary_statistics(
+        map(compared_words, ["Ёж шёл по лесу домой.", "Снег."]), ["Еж шел по полю, ёж шёл по", ""]
+    )
     assert found == pytest.approx(
         {
             "length_words": 3.5,

@@ -160,7 +160,7 @@ def test_only_so_many_kinds_of_search_are_ever_compiled(model):
 
     submit(do_sample=True)
     submit(do_sample=True, temperature=0.5, top_k=7, max_new_tokens=200, length_penalty=2)
-    with pytest.raises(Refusal, match="its 2 kinds.*leave out .*no_repeat_ngram_size"):
+    with pytest.raises(Refusal, match=r"its 2 kinds.*leave out .*no_repeat_ngram_size"):
         submit(no_repeat_ngram_size=5)
     batcher.close()
 
