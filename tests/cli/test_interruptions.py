@@ -121,7 +121,7 @@ def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("orbax.checkpoint.StandardCheckpointHandler.restore", fail)
+    monkeypatch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.restore", fail)
     assert "12 cannot be read now" in cli("pretrain", "--out", twelve_steps, "--steps", 20, status=2).err
 
 
