@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 JAX = ">=0.10.2,<0.12"  # flax 0.12 fails to import with jax 0.12
 TORCH = "torch>=2.6,<3"  # reads pytorch_model.bin; older releases load it unsafely
 COMPILE = [f"jax[cuda13-local]{JAX}", "nvidia-cuda-nvcc>=13,<14"]  # XLA's CUDA compiler, which needs no GPU
+BEAM = ["apache-beam>=2.79,<3"]
 WANDB = ["wandb>=0.32,<0.33"]
 MLFLOW = ["mlflow-skinny>=3.19,<4", "sqlalchemy>=2,<3", "alembic>=1.13,<2"]  # the client, and its local store
 
@@ -25,7 +26,6 @@ setup(
         "absl-py>=2,<3",
         "backports.zstd>=1.0,<2",
         "charset-normalizer>=3.4,<4",
-        "datasketch>=1.6,<3",
         "etils[epath]>=1.13,<2",
         "fastapi>=0.170,<0.171",
         "filelock>=3.30,<5",
@@ -49,6 +49,7 @@ setup(
         "orbax-checkpoint>=0.12.13,<0.13",
         "prometheus-client>=0.20,<1",
         "protobuf>=5,<8",
+        "py3langid>=0.4,<0.5",
         "pyarrow>=16,<28",
         "pypdfium2>=5,<6",
         "PyStemmer>=3,<4",
@@ -77,11 +78,13 @@ setup(
         "tpu": [f"jax[tpu]{JAX}"],
         "compile": COMPILE,
         "torch": [TORCH],
+        "beam": BEAM,
         "wandb": WANDB,
         "mlflow": MLFLOW,
         "test": [
             *(f'{requirement}; sys_platform == "linux"' for requirement in COMPILE),
             "ctranslate2>=4,<5",
+            "datasketch>=1.6,<3",
             "entmax>=1.3,<2",
             "matplotlib>=3,<4",
             "mypy>=2,<3",
@@ -94,6 +97,7 @@ setup(
             "ruff>=0.17,<0.18",
             TORCH,
             "transformers>=5,<6",
+            *BEAM,
             *WANDB,
             *MLFLOW,
         ],

@@ -1,7 +1,6 @@
 """Runs a seqio Task up to its cache placeholder, with the vocabulary of the model at hand."""
 
 import dataclasses
-import functools
 import inspect
 import logging
 import re
@@ -11,7 +10,6 @@ from typing import Any
 import seqio
 import tensorflow as tf
 
-from t5x_ru.data.building import SourceFile
 from t5x_ru.data.cache import Contents
 from t5x_ru.data.encoding import Document
 from t5x_ru.errors import UserError, require_number, suggest
@@ -90,8 +88,8 @@ def has_summaries(name: str) -> bool:
 
 def source_files(
     name: str, vocabulary: Vocabulary, contents: Contents, most: int | None
-) -> tuple[list[SourceFile], Any]:
-    """Returns the first `most` files of each split, and the task's identity, if it is one of ours."""
+) -> tuple[list[tuple[str, int]], Any]:
+    """Returns the places of the files to cache, and the task's identity, if it is one of ours."""
     task = _find_task(name)
     if contents.summaries and not _has_summaries(task):
         raise UserError(
@@ -112,19 +110,26 @@ def source_files(
             name,
             " and ".join(open_ended),
         )
-    files = [
-        SourceFile(
-            ours, number, functools.partial(_documents, task, theirs, shard, vocabulary, contents.prefix)
-        )
+    places = [place for place in file_places(name, most) if place[0] != TEST or contents.summaries]
+    return places, IDENTITIES[name]() if name in IDENTITIES else None
+
+
+def file_places(name: str, most: int | None) -> list[tuple[str, int]]:
+    """Lists the first `most` files of each split, by its name and their numbers."""
+    task = _find_task(name)
+    return [
+        (ours, number)
         for ours, theirs in _splits(task).items()
-        if ours != TEST or contents.summaries
-        for number, shard in enumerate(_shards(task, theirs)[:most])
+        for number in range(len(_shards(task, theirs)[:most]))
     ]
-    return files, IDENTITIES[name]() if name in IDENTITIES else None
 
 
-def split_names(name: str) -> list[str]:
-    return list(_splits(_find_task(name)))
+def file_documents(
+    name: str, split: str, number: int, vocabulary: Vocabulary | None, prefix: str
+) -> Iterator[Document]:
+    task = _find_task(name)
+    theirs = _splits(task)[split]
+    return _documents(task, theirs, _shards(task, theirs)[number], vocabulary, prefix)
 
 
 def texts(name: str, split: str | None, most: int | None) -> Iterator[tuple[str, str]]:

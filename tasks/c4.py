@@ -1,5 +1,6 @@
 """C4 in English and mC4 in Russian, by Google and AllenAI, under ODC-BY and Common Crawl's terms of use."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
@@ -9,16 +10,16 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from t5x_ru.data.objectives import OBJECTIVES
+from t5x_ru.data.task_names import C4_OBJECTIVES
 from t5x_ru.errors import UserError
 from t5x_ru.io.readers.reading import read_rows
 from t5x_ru.io.readers.rows import TableLayout
-from t5x_ru.tasks.downloads import fetch
+from t5x_ru.tasks.downloads import fetched_briefly
 from t5x_ru.tasks.registry import make_task, register
 from t5x_ru.tasks.settings import local_folder
 from t5x_ru.tasks.sources import FileSource
 
-HUB_NAME = "allenai/c4"
+HUB_NAME, REVISION = "allenai/c4", "1588ec454efa1a09f29cd18ddd04fe05fc8653a2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +55,16 @@ class C4Source(FileSource):
             batches = (
                 tf.data.TFRecordDataset(shard).batch(256).map(lambda rows: tf.io.parse_example(rows, spec))
             )
-            return ([text.decode()] for batch in batches.as_numpy_iterator() for text in batch["text"])
-        path = Path(shard) if local_folder() else fetch(HUB_NAME, shard)
-        return ([row.as_written().text("text")] for row in read_rows([path], TableLayout(encoding="utf-8")))
+            yield from ([text.decode()] for batch in batches.as_numpy_iterator() for text in batch["text"])
+            return
+        with (
+            contextlib.nullcontext(Path(shard))
+            if local_folder()
+            else fetched_briefly(HUB_NAME, shard, REVISION) as path
+        ):
+            yield from (
+                [row.as_written().text("text")] for row in read_rows([path], TableLayout(encoding="utf-8"))
+            )
 
     def identity(self) -> Any:
         """Returns what identifies the text.
@@ -100,5 +108,5 @@ _SOURCES = {
     ),
 }
 for _name, _source in _SOURCES.items():
-    for _objective in None, *(name for name, kind in OBJECTIVES.items() if not kind.needs_summaries):
-        register(make_task(f"{_name}_{_objective or 'text'}", _source, False, _objective), _source.identity)
+    for _ending, _objective in C4_OBJECTIVES.items():
+        register(make_task(_name + _ending, _source, False, _objective), _source.identity)

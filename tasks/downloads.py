@@ -8,13 +8,26 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from t5x_ru.errors import UserError
+from t5x_ru.io.storage import cache_home, scratch_folder
 
 
-def fetch(dataset: str, name: str, revision: str | None = None) -> Path:
+def fetch(dataset: str, name: str, revision: str, folder: Path | None = None) -> Path:
     with _downloading(f"{name} of {dataset}"):
         return Path(
-            str(huggingface_hub.hf_hub_download(dataset, name, repo_type="dataset", revision=revision))
+            str(
+                huggingface_hub.hf_hub_download(
+                    dataset, name, repo_type="dataset", revision=revision, local_dir=folder
+                )
+            )
         )
+
+
+@contextlib.contextmanager
+def fetched_briefly(dataset: str, name: str, revision: str) -> Iterator[Path]:
+    """Yields a file, and then removes it. One that the hub's cache holds already is used there, and stays."""
+    kept = huggingface_hub.try_to_load_from_cache(dataset, name, repo_type="dataset", revision=revision)
+    with scratch_folder(cache_home() / "downloads") as folder:
+        yield Path(kept) if isinstance(kept, str) else fetch(dataset, name, revision, folder)
 
 
 def list_files(dataset: str, revision: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
+from t5x_ru.data.task_names import GAZETA_COLUMNS
 from t5x_ru.errors import UserError
 from t5x_ru.io.readers.reading import read_rows
 from t5x_ru.io.readers.rows import TableLayout
@@ -133,10 +134,6 @@ def _parquet_files(names: Iterable[Path], place: str) -> dict[str, list[Path]]:
 
 
 for _version in COMMITS:
-    for _suffix, _columns in (
-        ("", ["text", "summary"]),
-        ("_headlines", ["text", "title"]),
-        ("_text", ["text"]),
-    ):
+    for _suffix, _columns in GAZETA_COLUMNS.items():
         _source = GazetaSource(_version, _columns)
         register(make_task(f"gazeta_{_version}{_suffix}", _source, len(_columns) == 2), _source.identity)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,15 @@ def add_source(parser: argparse.ArgumentParser, required: bool = True) -> None:
     )
     add_modules(parser)
     add_layout(parser)
+
+
+def add_beam(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--beam",
+        type=shlex.split,
+        metavar="OPTIONS",
+        help="run on Apache Beam, with its options: --beam='--runner=FlinkRunner --parallelism=64'",
+    )
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:

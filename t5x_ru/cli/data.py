@@ -43,6 +43,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--shard", type=_share, default=(0, 1), metavar="I/N", help="build only part I of N, counted from 0"
     )
+    arguments.add_beam(parser)
 
     parser = add_command(actions, "split", "set validation and test rows aside", split)
     parser.add_argument("--data", required=True, metavar="PATH", help=arguments.DATA_HELP)
@@ -68,8 +69,10 @@ def register(commands: Commands) -> None:
 def cache(options: argparse.Namespace) -> None:
     from t5x_ru.data.building import build
     from t5x_ru.data.cache import MANIFEST_FILE, Contents, TokenCache
+    from t5x_ru.data.workers import BeamWorkers
     from t5x_ru.text.tokenizers.vocabulary import Vocabulary
 
+    workers = None if options.beam is None else BeamWorkers(options.beam)
     out, source = locate(options.out), arguments.source_of(options)
     if options.init is None:
         vocabulary, prefix = Vocabulary.load(options.vocab) if options.vocab else source.vocabulary(), ""
@@ -89,9 +92,11 @@ def cache(options: argparse.Namespace) -> None:
         raise UserError(
             f"{out} is a finished cache, and the task may have changed since; choose a new folder."
         )
-    if missing := build(
-        out, dataclasses.replace(recipe, identity=recipe.identity or options.task), *options.shard
-    ):
+    recipe, (part, parts) = (
+        dataclasses.replace(recipe, identity=recipe.identity or options.task),
+        options.shard,
+    )
+    if missing := build(out, recipe, part, parts, workers):
         log.info("This part is built. The cache is whole once the others add the last %d files.", missing)
         return
     splits = TokenCache(out).splits

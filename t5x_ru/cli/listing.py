@@ -20,10 +20,11 @@ def run(options: argparse.Namespace) -> None:
         print((CONFIG_FOLDER / options.show).read_text(encoding="utf-8"), end="")
         return
     from t5x_ru.data.sources import load_tasks
+    from t5x_ru.data.task_names import TASK_NAMES
 
     print("Gin files, for --gin_file:")
     for name, purpose in configs.items():
         print(f"  {name:35} {purpose}")
     print("Tasks, for --task:")
-    for name in load_tasks(options.module_import or ()).task_names():
+    for name in load_tasks(options.module_import).task_names() if options.module_import else TASK_NAMES:
         print(f"  {name}")

@@ -15,6 +15,7 @@ from t5x_ru.cli.arguments import (
     source_of,
 )
 from t5x_ru.errors import UserError
+from t5x_ru.text.sampling import SAMPLE_CHARACTERS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,13 @@ def register(commands: Commands) -> None:
         choices=["unigram", "word"],
         default="unigram",
         help="SentencePiece's pieces (default), or the pointer-generator's whole words",
+    )
+    parser.add_argument(
+        "--characters",
+        type=positive,
+        default=SAMPLE_CHARACTERS,
+        metavar="N",
+        help=f"learn from an even sample of at most so many (default: {SAMPLE_CHARACTERS})",
     )
     parser.add_argument("--out", required=True, type=local_path, metavar="FILE")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
@@ -61,7 +69,7 @@ def train(options: argparse.Namespace) -> None:
     if out.exists() and not options.overwrite:
         raise UserError(f"{out} already exists; choose a new file, or replace it with --overwrite.")
     learn = train_words if options.kind == "word" else train_vocabulary
-    write_file(out, learn(source_of(options).training_texts(), options.size))
+    write_file(out, learn(source_of(options).training_texts(), options.size, options.characters))
     log.info("Wrote a vocabulary of %d ids to %s.", Vocabulary.load(out).size, out)
 
 

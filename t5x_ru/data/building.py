@@ -6,10 +6,12 @@ there, and the cache once its manifest is, which whoever finishes last writes.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +24,7 @@ from t5x_ru.data.cache import FORMAT_VERSION, MANIFEST_FILE, RECIPE_FILE, Conten
 from t5x_ru.data.checksums import CHECKSUMS, ChecksumWriter
 from t5x_ru.data.encoding import Chunk, Document, Encoder, is_blank
 from t5x_ru.data.shards import ARRAYS, COLUMNS, StoredShard, stored_type
+from t5x_ru.data.workers import Workers
 from t5x_ru.errors import Damaged, UserError
 from t5x_ru.io.buckets import file_sizes, in_bucket, names_in
 from t5x_ru.io.progress import progress_bar
@@ -40,6 +43,7 @@ class SourceFile(NamedTuple):
     number: int  # within the split
     documents: Callable[[], Iterable[Document]]
     check: Callable[[], None] | None = None  # raises if the file is faulty, far sooner than encoding it would
+    identity: Any = None  # JSON that changes whenever its text would, if that can be known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,39 +56,46 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        splits = [file.split for file in self.files]
-        parts = [
-            _KEY_VERSION,
-            self.identity,
-            splits,
-            self.vocabulary.fingerprint,
-            dataclasses.asdict(self.contents),
-        ]
+        return self._key_of(self.identity, [file.split for file in self.files])
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Returns what its cache's `recipe.json` holds. Files with the same key have the same shards."""
+        keys = {
+            _file_name(file): self._key_of(file.identity) for file in self.files if file.identity is not None
+        }
+        return {"key": self.key, "files": keys if len(keys) == len(self.files) else {}}
+
+    def _key_of(self, *identity: Any) -> str:
+        parts = [_KEY_VERSION, *identity, self.vocabulary.fingerprint, dataclasses.asdict(self.contents)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
+def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1, workers: Workers | None = None) -> int:
     """Builds what one of `parts` shares of the files lacks. Returns how many files are still to do.
 
-    A finished cache is verified, and its damaged shards are built again.
+    A finished cache is verified, and its damaged shards are built again. `workers` build the files
+    elsewhere; without them, this machine does, on all its cores.
     """
     _claim(folder, recipe)
     share = recipe.files[part::parts]
     if (folder / MANIFEST_FILE).is_file():
         _discard_damaged(folder, share, recipe)
     share = [file for file, shards in zip(share, _survey(folder, share), strict=True) if not _is_done(shards)]
-    for check in filter(None, (file.check for file in share)):
-        check()
-    with (
-        contextlib.closing(Encoder(recipe.vocabulary, recipe.contents)) as encoder,
-        progress_bar("Tokenizing files", len(share)) as advance,
-    ):
-        for file in share:
-            # In a bucket, two builders of one file would write the same objects, each whole.
-            lock = folder / f".{file.split}-{file.number}.lock"
-            with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(lock):
+    if workers:
+        workers.run(
+            "Tokenizing files", functools.partial(_build_on_worker, folder, recipe, share), range(len(share))
+        )
+    else:
+        for check in filter(None, (file.check for file in share)):
+            check()
+        with (
+            contextlib.closing(Encoder(recipe.vocabulary, recipe.contents)) as encoder,
+            progress_bar("Tokenizing files", len(share)) as advance,
+        ):
+            for file in share:
                 _build_file(folder, file, recipe, encoder, advance)
-            advance(1)
+                advance(1)
 
     shards = _survey(folder, recipe.files)
     if missing := sum(not _is_done(entries) for entries in shards):
@@ -107,19 +118,48 @@ def build(folder: Path, recipe: Recipe, part: int = 0, parts: int = 1) -> int:
     return 0
 
 
+def link_shards(folder: Path, recipe: Recipe, others: Iterable[Path]) -> None:
+    """Takes the finished files that other local caches have in common with this one, as hard links."""
+    keys = recipe.record["files"]
+    for other in others:
+        # Whatever cannot be linked is built.
+        with contextlib.suppress(OSError, UserError):
+            theirs = read_json(other / RECIPE_FILE).get("files", {})
+            same = [
+                file
+                for file in recipe.files
+                if (name := _file_name(file)) in keys and keys[name] == theirs.get(name)
+            ]
+            for file, entries in zip(same, _survey(other, same), strict=True):
+                for entry in entries if _is_done(entries) and not _finished_shards(folder, file) else ():
+                    for suffix in *entry["bytes"], "json":
+                        os.link(other / f"{entry['name']}.{suffix}", folder / f"{entry['name']}.{suffix}")
+
+
 def _claim(folder: Path, recipe: Recipe) -> None:
+    """Marks the folder as this recipe's. It may hold more or fewer files of the same data already."""
     # Listed first: the recipe is written before anything else, so what another builder adds comes with it.
-    occupied = any(not name.startswith(".") for name in names_in(folder))
+    occupied, ours = any(not name.startswith(".") for name in names_in(folder)), recipe.record
     if not (folder / RECIPE_FILE).is_file():
         if occupied:
             raise UserError(f"{folder} already exists; choose a new folder for the cache.")
-        write_json(folder / RECIPE_FILE, {"key": recipe.key})
-    if read_json(folder / RECIPE_FILE).get("key") != recipe.key:
+        write_json(folder / RECIPE_FILE, ours)
+    if (theirs := read_json(folder / RECIPE_FILE)).get("key") == ours["key"]:
+        return
+    fewer, more = sorted([theirs.get("files", {}), ours["files"]], key=len)
+    if not (fewer and fewer.items() <= more.items()):
         raise UserError(f"{folder} is a cache of other data, or with other settings; choose a new folder.")
+    log.info("%s keeps its shards, and will now be a cache of %d files.", folder, len(recipe.files))
+    (folder / MANIFEST_FILE).unlink(missing_ok=True)
+    write_json(folder / RECIPE_FILE, ours | {"files": more})
+
+
+def _file_name(file: SourceFile) -> str:
+    return f"{file.split}-{file.number:05}"
 
 
 def _shard_name(file: SourceFile, index: int) -> str:
-    return f"{file.split}-{file.number:05}-{index:03}"
+    return f"{_file_name(file)}-{index:03}"
 
 
 def _finished_shards(folder: Path, file: SourceFile) -> list[dict[str, Any]]:
@@ -156,7 +196,25 @@ def _is_done(shards: list[dict[str, Any]]) -> bool:
     return bool(shards) and shards[-1]["last"]
 
 
+def _build_on_worker(folder: Path, recipe: Recipe, files: Sequence[SourceFile], number: int) -> None:
+    """A runner has a worker for each core."""
+    _build_file(
+        folder,
+        files[number],
+        recipe,
+        Encoder(recipe.vocabulary, recipe.contents, cores=1),
+        lambda *_, **__: None,
+    )
+
+
 def _build_file(folder: Path, file: SourceFile, recipe: Recipe, encoder: Encoder, advance: Callable) -> None:
+    # In a bucket, two builders of one file would write the same objects, each whole.
+    lock = folder / f".{file.split}-{file.number}.lock"
+    with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(lock):
+        _add_shards(folder, file, recipe, encoder, advance)
+
+
+def _add_shards(folder: Path, file: SourceFile, recipe: Recipe, encoder: Encoder, advance: Callable) -> None:
     shards = _finished_shards(folder, file)
     if _is_done(shards):
         return
@@ -185,6 +243,9 @@ def _write_shard(
     ends = {table: np.zeros((1, width), int) for table, width in COLUMNS.items()}
     digest, count, rows, last = hashlib.sha256(), 0, 0, True
     with contextlib.ExitStack() as stack:
+        for name in *ARRAYS, CHECKSUMS:
+            if not in_bucket(stem):  # another cache may have a link to it
+                (stem.parent / f"{stem.name}.{name}").unlink(missing_ok=True)
         files = {
             array: ChecksumWriter(stack.enter_context((stem.parent / f"{stem.name}.{array}").open("wb")))
             for array in ARRAYS

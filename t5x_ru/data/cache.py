@@ -56,6 +56,10 @@ class CachedSplit:
     with_summaries: bool
     shards: list[StoredShard]
 
+    def __reduce__(self) -> tuple:
+        """Another process gets none of the blocks that were fetched here."""
+        return CachedSplit, (self.folder, self.with_summaries, self.shards)
+
     def __len__(self) -> int:
         return self.total("documents")
 

@@ -2,9 +2,6 @@
 
 import collections
 import os
-import signal
-import threading
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -14,6 +11,7 @@ from jaxtyping import Int
 from loky import ProcessPoolExecutor
 
 from t5x_ru.data.cache import Contents
+from t5x_ru.data.workers import count_cores, start_worker_process
 from t5x_ru.text.analysis import analyse
 from t5x_ru.text.hashes import hash_texts
 from t5x_ru.text.tokenizers.beginnings import without_prefix
@@ -92,11 +90,9 @@ def in_chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
 class Encoder:
     """Encodes chunks in order. The tokenizer has threads of its own; sentences take processes."""
 
-    def __init__(self, vocabulary: Vocabulary, contents: Contents) -> None:
+    def __init__(self, vocabulary: Vocabulary, contents: Contents, cores: int | None = None) -> None:
         self._vocabulary, self._contents = vocabulary, contents
-        self._cores = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        )
+        self._cores = cores or count_cores()
         self._pool: ProcessPoolExecutor | None = None
         self._seen = 0
 
@@ -127,16 +123,8 @@ _worker_vocabulary: Vocabulary
 
 def _start_worker(spec: TokenizerSpec, parent: int) -> None:
     global _worker_vocabulary
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    start_worker_process(parent)
     _worker_vocabulary = Vocabulary(spec)
-
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _work(documents: list[Document], contents: Contents) -> Chunk:

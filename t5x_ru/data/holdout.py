@@ -115,8 +115,8 @@ def _by_group(rows: Iterable[tuple[bytes, Row]], field: str) -> list[list[bytes]
 
 def write_rows(path: Path, rows: Iterable[dict]) -> int:
     count = 0
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    with path.open("wb") as file:
         for row in rows:
-            file.write(json_line(row) + "\n")
+            file.write(json_line(row).encode(errors="backslashreplace") + b"\n")
             count += 1
     return count

@@ -1,5 +1,6 @@
 """Takes rows that a Python caller holds in memory: a list, a DataFrame or a Hugging Face `Dataset`."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -48,9 +49,10 @@ def read_splits(data: Any, validation: Any, layout: TableLayout, needs_summaries
 
 def _splits_of(data: Any, layout: TableLayout, name: str = "data") -> dict[str, Iterable[Row]]:
     if is_path(data):
-        return {
-            split: rows() for split, rows in Source(os.fspath(data), layout=layout).rows_by_split().items()
-        }
+        by_split = itertools.groupby(
+            Source(os.fspath(data), layout=layout).row_files(), lambda file: file.split
+        )
+        return {split: itertools.chain(*(file.rows() for file in files)) for split, files in by_split}
     if not isinstance(data, Mapping):
         return {TRAIN: _rows_of(data, layout, name)}
     splits = {split_named(str(key)): _rows_of(rows, layout, f"{name}[{key!r}]") for key, rows in data.items()}

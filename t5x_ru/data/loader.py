@@ -1,7 +1,12 @@
 """Makes the batches of coming steps with Grain, and has them on the devices before they are needed."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator
+from multiprocessing import spawn
+from typing import Any
+from unittest import mock
 
 import grain
 import jax
@@ -10,8 +15,11 @@ import numpy as np
 from t5x_ru.data.batch import Batch, Features, Prepare, make_batch
 from t5x_ru.data.mixing import Mixture
 from t5x_ru.data.stream import Cursor
+from t5x_ru.data.workers import count_cores, start_worker_process
 from t5x_ru.parallel import hosts
 from t5x_ru.parallel.sharding import sharding_of
+
+_MOST_WORKERS = 8
 
 
 def batch_shapes(rows: int, microbatches: int, features: Features, mesh: jax.sharding.Mesh) -> Batch:
@@ -23,6 +31,12 @@ def batch_shapes(rows: int, microbatches: int, features: Features, mesh: jax.sha
     )
 
 
+def default_workers(stream: Mixture, mesh: jax.sharding.Mesh) -> int:
+    """A CPU needs its cores to train, and from a bucket each worker would fetch the same blocks again."""
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    return 0 if is_cpu or stream.is_remote else min(count_cores() // 4, _MOST_WORKERS)
+
+
 @contextlib.contextmanager
 def prefetched_batches(
     stream: Mixture,
@@ -31,20 +45,66 @@ def prefetched_batches(
     shapes: Batch,
     features: Features,
     prepare: Prepare,
+    workers: int = 0,
 ) -> Iterator[Iterator[tuple[Batch, list[Cursor]]]]:
-    """Yields each step's batch, and where the stream then stands. A host makes only its own rows."""
-    grid = shapes["inputs"].shape[:2]
+    """Yields each step's batch, and where the stream then stands. A host makes only its own rows.
+
+    `workers` are processes that take the steps in turn. With none, a thread of this one makes them all.
+    """
+    grid, sharding = shapes["inputs"].shape[:2], shapes["inputs"].sharding
     offsets = np.arange(np.prod(grid)).reshape(grid)
+    parts = {repr(index): offsets[index] for index in sharding.addressable_devices_indices_map(grid).values()}
 
-    def load(step: int) -> tuple[Batch, list[Cursor]]:
-        def own_rows(index: tuple[slice, ...]) -> Batch:
-            positions = (batch_of(step) - 1) * offsets.size + offsets[index]
-            rows = stream.batch(positions.ravel().tolist(), features, prepare)
-            return jax.tree.map(lambda part: part.reshape(positions.shape + part.shape[1:]), rows)
+    def make(step: int) -> tuple[dict[str, Batch], list[Cursor]]:
+        made = {}
+        for key, own in parts.items():
+            rows = stream.batch(
+                ((batch_of(step) - 1) * offsets.size + own).ravel().tolist(), features, prepare
+            )
+            made[key] = {name: array.reshape(own.shape + array.shape[1:]) for name, array in rows.items()}
+        return made, stream.cursors
 
-        return hosts.spread(shapes, shapes["inputs"].sharding, own_rows), stream.cursors
+    def place(made: tuple[dict[str, Batch], list[Cursor]]) -> tuple[Batch, list[Cursor]]:
+        return hosts.spread(shapes, sharding, lambda index: made[0][repr(index)]), made[1]
 
-    dataset = grain.MapDataset.range(steps.start, steps.stop).map(load)
-    batches = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
-    with contextlib.closing(batches):
+    with contextlib.closing(_prefetched(steps, make, place, min(workers, len(steps)))) as batches:
         yield batches
+
+
+def _prefetched(
+    steps: range, make: Callable[[int], Any], place: Callable[[Any], Any], workers: int
+) -> Generator:
+    """Yields `place(make(step))` for each step. Only `make` runs in the workers."""
+    dataset = (
+        grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(grain.ReadOptions(0, 0))
+    )
+    with contextlib.ExitStack() as stack:
+        if workers:
+            stack.enter_context(mock.patch.object(spawn, "get_preparation_data", _without_main))
+            dataset = dataset.mp_prefetch(
+                grain.MultiprocessingOptions(workers, per_worker_buffer_size=2),
+                functools.partial(_start_worker, os.getpid()),
+            )
+            # Shared memory is scarce in containers, and a CPU's arrays would go on using it.
+            dataset = grain.experimental.WithOptionsIterDataset(
+                dataset, grain.experimental.DatasetOptions(min_shm_size=1 << 62)
+            )
+        batches = iter(
+            grain.experimental.ThreadPrefetchIterDataset(dataset.map(place), prefetch_buffer_size=4)
+        )
+        yield from stack.enter_context(contextlib.closing(batches))
+
+
+def _without_main(
+    name: str, prepare: Callable[[str], dict[str, Any]] = spawn.get_preparation_data
+) -> dict[str, Any]:
+    """Keeps a worker from running the caller's script again, which may have no `__main__` guard."""
+    is_ours = name.startswith("grain-")
+    return {
+        key: value for key, value in prepare(name).items() if not (is_ours and key.startswith("init_main"))
+    }
+
+
+def _start_worker(parent: int, worker: int, workers: int) -> None:
+    jax.config.update("jax_platforms", "cpu")  # the accelerators are the parent's
+    start_worker_process(parent)

@@ -18,6 +18,7 @@ class Mixture:
         self._owners = np.repeat(np.arange(len(rates)), self._counts)
         # Each stream's rows lie evenly over the period, so every batch has nearly the exact shares.
         self._order = np.argsort((self._ranks + 0.5) / self._counts[self._owners], kind="stable")
+        self.is_remote = any(stream.is_remote for stream in streams)
         self.rows_per_epoch = sum(stream.rows_per_epoch for stream in streams)
 
     def row(self, position: int) -> list[Example]:

@@ -1,26 +1,23 @@
 """Finds documents that are copies of each other, or nearly (Barz and Denzler, arXiv 1902.00423).
 
 Similarity is the Jaccard index of two documents' runs of three words. MinHash only proposes the pairs
-to compare (Broder, 1997), so every similarity is exact and no pair is below the threshold.
+to compare, so every similarity is exact and no pair is below the threshold.
 """
 
-import array
-import tempfile
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+import functools
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from datasketch import MinHash
-from jaxtyping import UInt32
+from jaxtyping import Int, UInt32
 
-from t5x_ru.text.words import words_of
+from t5x_ru.data import minhash
+from t5x_ru.data.corpus_index import CorpusIndex
+from t5x_ru.data.workers import Workers
+from t5x_ru.io.buckets import read_range
 
-_RUN = 3
-_HASHES = 256
-_RECALL = 0.99  # of a pair that is just at the threshold
 MOST_COMPARED = 16  # for a document, in a band; all the pairs of a thousand copies would say no more
-_AT_ONCE = 4096  # runs, to bound MinHash's memory on a book
+_PAIRS_AT_ONCE = 1 << 16
 
 
 class Pair(NamedTuple):
@@ -29,60 +26,64 @@ class Pair(NamedTuple):
     similarity: float
 
 
-def shingles(text: str) -> UInt32[np.ndarray, "runs"]:
-    """Returns the shingles' distinct hashes, sorted.
+def find_near_duplicates(
+    index: CorpusIndex,
+    threshold: float,
+    folder: Path,
+    workers: Workers,
+    among: Int[np.ndarray, "rows"] | None = None,
+) -> list[Pair]:
+    """Returns pairs of rows, the closest first. In a large family, each is paired with the earliest few."""
 
-    Case, ё, stress marks, punctuation and spacing do not count.
-    """
-    words = words_of(text.lower().replace("ё", "е")) or text.split()
-    starts = range(max(len(words) - _RUN + 1, 1) if words else 0)
-    hashes = (zlib.crc32(" ".join(words[start : start + _RUN]).encode()) for start in starts)
-    return np.unique(np.fromiter(hashes, np.uint32))
+    def propose(band: int) -> None:
+        keys = index.band(band)
+        rows = np.flatnonzero(keys) if among is None else among
+        (folder / f"band-{band}").write_bytes(_agreeing(keys[rows], rows, len(index)).astype("<i8").tobytes())
 
+    bands, codes = range(minhash.count_bands(minhash.band_width(threshold))), np.zeros(0, np.int64)
+    workers.run("Comparing signatures", propose, bands)
+    for band in bands:
+        codes = np.union1d(codes, np.frombuffer((folder / f"band-{band}").read_bytes(), "<i8"))
+    (folder / "proposed").write_bytes(codes.astype("<i8").tobytes())
+    count = len(codes)
 
-def find_near_duplicates(texts: Iterable[str], threshold: float) -> list[Pair]:
-    """Pairs of indices, the closest first. In a large family, each is paired with the earliest few."""
-    width = max(n for n in range(1, 17) if n == 1 or (1 - threshold**n) ** (_HASHES // n) <= 1 - _RECALL)
-    bands, sketch = _HASHES // width, MinHash(_HASHES, hashfunc=int)
-    keys, ends = array.array("I"), array.array("q", [0])
-    with tempfile.TemporaryFile() as store:
-        for runs in map(shingles, texts):
-            ends.append(ends[-1] + store.write(runs.tobytes()))
-            if not len(runs):
-                continue
-            sketch.clear()
-            for start in range(0, len(runs), _AT_ONCE):
-                sketch.update_batch(runs[start : start + _AT_ONCE].tolist())
-            values = sketch.hashvalues[: bands * width].reshape(bands, width)
-            keys.extend([zlib.crc32(runs.tobytes()), *(zlib.crc32(band.tobytes()) for band in values)])
-        filled = np.flatnonzero(np.diff(ends))
-        table = np.frombuffer(keys, np.uint32).reshape(-1, bands + 1)
-        pairs = (Pair(*pair, _similarity(store, ends, *pair)) for pair in _candidates(table, filled))
-        found = [pair for pair in pairs if pair.similarity >= threshold]
-    return sorted(found, key=lambda pair: (-pair.similarity, pair))
+    def compare(start: int) -> None:
+        own = np.frombuffer(
+            read_range(str(folder / "proposed"), 8 * start, 8 * min(start + _PAIRS_AT_ONCE, count)), "<i8"
+        )
+        shingles = functools.lru_cache(2)(index.shingles)
+        found = [_similarity(*map(shingles, divmod(code, len(index)))) for code in own.tolist()]
+        (folder / f"similarities-{start}").write_bytes(np.array(found, "<f8").tobytes())
 
-
-def _candidates(
-    keys: UInt32[np.ndarray, "documents bands"], indices: np.ndarray
-) -> Iterator[tuple[int, int]]:
-    """Finds the documents whose signatures agree in a whole band."""
-    size, codes = int(indices.max(initial=0)) + 1, np.zeros(0, np.int64)
-    for band in keys.T:
-        order = np.argsort(band, kind="stable")
-        rank = np.arange(len(order)) - np.searchsorted(band[order], band[order])  # among its equals
-        found = [codes]
-        for earlier in range(min(rank.max(initial=0), MOST_COMPARED)):
-            later = np.flatnonzero(rank > earlier)
-            found.append(indices[order[later - rank[later] + earlier]] * size + indices[order[later]])
-        codes = np.unique(np.concatenate(found))
-    return (divmod(code, size) for code in codes.tolist())
+    workers.run("Comparing documents", compare, starts := range(0, count, _PAIRS_AT_ONCE))
+    similarities = np.frombuffer(
+        b"".join((folder / f"similarities-{start}").read_bytes() for start in starts), "<f8"
+    )
+    close = similarities >= threshold
+    pairs = map(
+        Pair, *(part.tolist() for part in (*np.divmod(codes[close], len(index)), similarities[close]))
+    )
+    return closest_first(list(pairs))
 
 
-def _similarity(store: IO[bytes], ends: Sequence[int], *indices: int) -> float:
-    def read(index: int) -> np.ndarray:
-        store.seek(ends[index])
-        return np.frombuffer(store.read(ends[index + 1] - ends[index]), np.uint32)
+def closest_first(pairs: list[Pair]) -> list[Pair]:
+    return sorted(pairs, key=lambda pair: (-pair.similarity, pair))
 
-    first, second = map(read, indices)
+
+def _agreeing(
+    keys: UInt32[np.ndarray, "rows"], rows: Int[np.ndarray, "rows"], size: int
+) -> Int[np.ndarray, "pairs"]:
+    """Returns the pairs of rows with the same key, each as first * size + second."""
+    order = np.argsort(keys, kind="stable")
+    keys, rows = keys[order], rows[order]
+    later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+    first, found = np.searchsorted(keys, keys[later]), [np.zeros(0, np.int64)]
+    for rank in range(MOST_COMPARED):
+        has = first + rank < later
+        found.append(rows[first[has] + rank] * size + rows[later[has]])
+    return np.concatenate(found)
+
+
+def _similarity(first: UInt32[np.ndarray, "first"], second: UInt32[np.ndarray, "second"]) -> float:
     shared = len(np.intersect1d(first, second, assume_unique=True))
     return shared / (len(first) + len(second) - shared)

@@ -15,9 +15,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from t5x_ru.data.building import Recipe, SourceFile, build
+from t5x_ru.data.building import Recipe, SourceFile, build, link_shards
 from t5x_ru.data.cache import MANIFEST_FILE, RECIPE_FILE, Contents, TokenCache
 from t5x_ru.data.encoding import Document
 from t5x_ru.errors import UserError
@@ -47,6 +47,11 @@ _MOST_SHARED_FILES, _MOST_SHARED_BYTES = 4, 500 * 10**6
 RowsInMemory = Mapping[str, Sequence[Document]]  # by split
 # It is a function of each text with its reference, and of the predictions.
 TaskMetrics = Callable[[Sequence[tuple[str, str]], Sequence[str]], dict[str, float]]
+
+
+class RowFile(NamedTuple):
+    split: str
+    rows: Callable[[], Iterator[Row]]  # streams them anew, with all their fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,13 +152,23 @@ class Source:
         folder = home / (recipe.key if self.task else f"{recipe.key}-{_READING_VERSION}")
         with contextlib.suppress(UserError):  # it is unfinished or damaged
             return TokenCache(folder, verify_all=True)
-        write_json(folder / RECIPE_FILE, {"key": recipe.key})
+        write_json(folder / RECIPE_FILE, recipe.record)
+        link_shards(folder, recipe, sorted(set(home.glob("[!.]*")) - {folder}))
         build(folder, recipe)
         return TokenCache(folder)
 
     def recipe(self, vocabulary: Vocabulary, contents: Contents) -> Recipe:
         if self.task:
-            files, identity = self._bridge().source_files(self.task, vocabulary, contents, self.max_shards)
+            places, identity = self._bridge().source_files(self.task, vocabulary, contents, self.max_shards)
+            files = [
+                SourceFile(
+                    split,
+                    number,
+                    functools.partial(self._task_documents, split, number, vocabulary, contents.prefix),
+                    identity=identity and [identity, split, number],
+                )
+                for split, number in places
+            ]
             return Recipe(files, identity, vocabulary, contents, self.objective())
         if self.built_cache:
             raise UserError(f"{self} is a token cache already; copy the folder if you need it elsewhere.")
@@ -175,17 +190,25 @@ class Source:
         def check(paths: list[Path]) -> None:
             collections.deque(documents(paths), 0)
 
-        files = [
-            SourceFile(split, number, functools.partial(documents, group), functools.partial(check, group))
-            for split, paths in splits.items()
-            for number, group in enumerate(_gather_small(paths))
-        ]
-        digests = [fingerprint_file(path, self.layout) for paths in splits.values() for path in paths]
+        files, digests, layout = [], [], dataclasses.astuple(self.layout)
+        for split, paths in splits.items():
+            for number, group in enumerate(_gather_small(paths)):
+                digests += (own_digests := [fingerprint_file(path, self.layout) for path in group])
+                readers = functools.partial(documents, group), functools.partial(check, group)
+                files.append(
+                    SourceFile(split, number, *readers, [_READING_VERSION, split, own_digests, layout])
+                )
         for split, given in rows.items():
             own = given if contents.summaries else [Document(document.text) for document in given]
             files.append(SourceFile(split, 0, own.__iter__))
             digests.append(_digest_of_rows(own))
-        return Recipe(files, [1, digests, dataclasses.astuple(self.layout)], vocabulary, contents)
+        return Recipe(files, [1, digests, layout], vocabulary, contents)
+
+    def _task_documents(
+        self, split: str, number: int, vocabulary: Vocabulary | None = None, prefix: str = ""
+    ) -> Iterator[Document]:
+        """Streams one file of the task. It finds the task by name, so that it can run in another process."""
+        return self._bridge().file_documents(self.task, split, number, vocabulary, prefix)
 
     def examples(self, split: str | None) -> Iterator[tuple[str, list[str]]]:
         """Streams each document of a split with its summaries: by default of test, else of validation."""
@@ -218,22 +241,24 @@ class Source:
         )
         return files[choose_split(split, files, str(self))]
 
-    def rows_by_split(self) -> dict[str, Callable[[], Iterator[Row]]]:
-        """Returns, for each split, a function that streams its rows with all their fields."""
+    def row_files(self) -> list[RowFile]:
+        """Lists the parts that can be read each on its own, split by split."""
         self._require_text()
         if not self.task:
-            found = self._splits().items()
-            return {
-                name: functools.partial(read_rows, paths[: self.max_shards], self.layout)
-                for name, paths in found
-            }
+            return [
+                RowFile(split, functools.partial(read_rows, group, self.layout))
+                for split, paths in self._splits().items()
+                for group in _gather_small(paths[: self.max_shards])
+            ]
 
-        def rows(split: str) -> Iterator[Row]:
+        def rows(split: str, number: int) -> Iterator[Row]:
             fields = self.layout.source_field, self.layout.target_field
-            for index, pair in enumerate(self._bridge().texts(self.task, split, self.max_shards)):
-                yield Row(dict(zip(fields, pair, strict=True)), f"{self}, example {index + 1}", verbatim=True)
+            for index, document in enumerate(self._task_documents(split, number), 1):
+                place = f"{self}, file {number + 1}, example {index}"
+                yield Row(dict(zip(fields, document, strict=False)), place, verbatim=True)
 
-        return {name: functools.partial(rows, name) for name in self._bridge().split_names(self.task)}
+        places = self._bridge().file_places(self.task, self.max_shards)
+        return [RowFile(split, functools.partial(rows, split, number)) for split, number in places]
 
     def training_texts(self) -> Iterable[str]:
         """Streams all the text of the train split, to learn a vocabulary from."""

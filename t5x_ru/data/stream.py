@@ -15,6 +15,7 @@ from t5x_ru.data.batch import Example
 from t5x_ru.data.cache import CachedSplit
 from t5x_ru.data.feature_converters import FeatureConverter, Keys
 from t5x_ru.data.packing import pack
+from t5x_ru.io.buckets import in_bucket
 
 WINDOW_BLOCKS = 256  # changing it would change the batches of runs that resume
 
@@ -32,7 +33,12 @@ class Cursor(NamedTuple):
 
 class RowStream:
     def __init__(
-        self, split: CachedSplit, converter: FeatureConverter, packed: bool, seed: list[int]
+        self,
+        split: CachedSplit,
+        converter: FeatureConverter,
+        packed: bool,
+        seed: list[int],
+        cursor: Cursor | None = None,
     ) -> None:
         self._split, self._blocks, self._converter, self._packed, self._seed = (
             split,
@@ -45,10 +51,18 @@ class RowStream:
         self._epoch = functools.lru_cache(2)(self._deal_blocks)
         self._counts = functools.lru_cache(4)(self._count_rows)
         self._window = functools.lru_cache(2)(self._shuffle_window)
-        self._visited = [Cursor()]  # the last few, since a batch may straddle windows
+        self._visited = [cursor or Cursor()]  # the last few, since a batch may straddle windows
         first = self._counts(0, 0) if self._blocks else []
         # Exact for a split of one window, and otherwise judged by the first.
         self.rows_per_epoch = sum(first) * len(self._blocks) // max(len(first), 1)
+
+    def __reduce__(self) -> tuple:
+        """Another process gets the stream's place, and fills its own caches."""
+        return RowStream, (self._split, self._converter, self._packed, self._seed, self.cursor)
+
+    @property
+    def is_remote(self) -> bool:
+        return in_bucket(self._split.folder)
 
     @property
     def cursor(self) -> Cursor:

@@ -10,7 +10,7 @@ import jax
 from t5x_ru.checkpoints.run_folder import RunFolder
 from t5x_ru.checkpoints.store import Progress, State
 from t5x_ru.checkpoints.trained_on import write_trained_on
-from t5x_ru.data.loader import batch_shapes, prefetched_batches
+from t5x_ru.data.loader import batch_shapes, default_workers, prefetched_batches
 from t5x_ru.errors import Interrupted, SharedError, UserError
 from t5x_ru.io.buckets import locate
 from t5x_ru.io.progress import bars_are_shown, progress_bar
@@ -125,6 +125,7 @@ def _train(
     last, rows, skips = settings.train_steps, settings.batch_size, Skips(settings.skip_batches)
     pending, stopping, step = _awaits_validation(plan, start), False, done
     shapes = batch_shapes(rows, settings.num_microbatches, plan.features, trainer.mesh)
+    workers = default_workers(stream, trainer.mesh) if settings.num_workers is None else settings.num_workers
     if done < last:
         trainer.compile(shapes)
     with (
@@ -132,7 +133,13 @@ def _train(
         run.checkpoints.writer() as writer,
         open_log(run.path, done, pending, report) as record,
         prefetched_batches(
-            stream, range(done + 1, last + 1), skips.batch_of, shapes, plan.features, trainer.method.prepare
+            stream,
+            range(done + 1, last + 1),
+            skips.batch_of,
+            shapes,
+            plan.features,
+            trainer.method.prepare,
+            workers,
         ) as batches,
         progress_bar("Training", last, done) as advance,
         contextlib.ExitStack() as profiling,

@@ -171,6 +171,7 @@ class Settings:
     skip_batches: list[list[int]] = _setting(_ranges)
     batch_size: int = _setting(require_integer, fixed=True)
     num_microbatches: int = _setting(require_integer)
+    num_workers: int | None = _setting(_count)
     mesh: dict[str, int] = _setting(_kind(dict, "like {'data': -1, 'fsdp': 1, 'tensor': 1}"))
     remat: str = _setting(_one_of(*REMAT_CHOICES))
     dtype: str | None = _setting(_one_of("float32", "bfloat16"))

@@ -9,12 +9,31 @@ import sys
 import pytest
 import razdel
 
-from t5x_ru.data.near_duplicates import find_near_duplicates
+from t5x_ru.data import corpus_index, deduplication
+from t5x_ru.data.deduplication import CleaningOptions, Deduplication
+from t5x_ru.data.sources import RowFile
+from t5x_ru.data.workers import LocalWorkers
+from t5x_ru.io.readers.rows import Row, TableLayout
 
 import tiny
 from real import rows_of
 
 WORDS = [f"слово{number}" for number in range(3000)]
+
+
+@pytest.fixture
+def find_near_duplicates(tmp_path, monkeypatch):
+    """The texts lie in two files, each of several segments."""
+    monkeypatch.setattr(corpus_index, "_SEGMENT_ROWS", 25)
+
+    def find(texts, threshold):
+        rows = [Row({"text": text}, "") for text in texts]
+        files = [RowFile("train", part.__iter__) for part in (rows[:40], rows[40:])]
+        return Deduplication(
+            files, TableLayout(), CleaningOptions(threshold=threshold), tmp_path, LocalWorkers()
+        ).pairs
+
+    return find
 
 
 def article(seed, length=80):
@@ -29,7 +48,7 @@ def jaccard(first, second):
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.5, 0.8, 1])
-def test_the_pairs_are_those_of_brute_force(threshold):
+def test_the_pairs_are_those_of_brute_force(find_near_duplicates, threshold):
     texts = [
         " ".join(article(family).split()[cut:]) + " " + article(f"{family} {cut}", cut // 2)
         for family in range(12)
@@ -44,13 +63,13 @@ def test_the_pairs_are_those_of_brute_force(threshold):
     assert [pair.similarity for pair in found] == sorted(expected.values(), reverse=True)
 
 
-def test_a_large_family_makes_few_pairs_and_blank_texts_none():
+def test_a_large_family_makes_few_pairs_and_blank_texts_none(find_near_duplicates):
     found = find_near_duplicates(["", " ", *["Ёж, «да»!"] * 500, "еж да", "?!"], 0.5)
     assert {pair.second for pair in found if pair.first == 2} == set(range(3, 503))
     assert len(found) <= 16 * 501 and min(pair.first for pair in found) == 2
 
 
-def test_edited_copies_planted_in_real_news_are_found():
+def test_edited_copies_planted_in_real_news_are_found(find_near_duplicates):
     texts, generator = [row["text"] for row in rows_of("news/train.jsonl.gz", 1000)], random.Random(0)
     sentences = [[one.text for one in razdel.sentenize(text)] for text in texts[:400]]
 
@@ -87,7 +106,7 @@ def test_cleaned_copies_lose_the_twins_of_training_and_nothing_else(cli, table, 
         (("test", 0), ("test", 2)): 1,
         (("train", 1), ("test", 1)): 78 / 80,
     }
-    assert found["splits"]["test"] == {"rows": 3, "with_twin_in": {"train": 1, "test": 2}}
+    assert found["splits"]["test"].items() >= {"rows": 3, "with_twin_in": {"train": 1, "test": 2}}.items()
     assert tiny.read_lines(tmp_path / "clean/train.jsonl") == [train[n] for n in (0, 2, 5, 6)]
     assert tiny.read_lines(tmp_path / "clean/test.jsonl") == test
     assert "already exists" in cli(*arguments, "--out", tmp_path / "data", status=2).err
@@ -123,3 +142,54 @@ def test_the_folder_is_written_though_the_reader_of_the_list_has_gone(table, tmp
     ]
     assert subprocess.run(command, stdout=writer).returncode == 128 + signal.SIGPIPE
     assert len(tiny.read_lines(tmp_path / "out/train.jsonl")) == 1
+
+
+def test_boilerplate_leaves_training_texts_but_not_a_document_that_was_only_repeated(
+    cli, table, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(deduplication, "_LINES_AT_ONCE", 5)
+    footer, rare = "Подпишитесь на наш канал!", "Фото: агентство"
+    texts = [
+        f"{article(0)}\n{footer}\n{rare}",
+        f" {footer} \n{article(1)}\n{rare}",
+        footer,
+        *[article(2)] * 4,
+    ]
+    table([{"Text": text, "id": number} for number, text in enumerate(texts)], "data/train.jsonl")
+    table(test := [{"Text": f"{article(9)}\n{footer}\n{rare}"}], "data/test.jsonl")
+    printed = cli(
+        "data", "dedup", "--data", tmp_path / "data", "--boilerplate", 3, "--out", tmp_path / "clean"
+    )
+    expected = {0: f"{article(0)}\n{rare}", 1: f"{article(1)}\n{rare}", 3: article(2)}
+    assert tiny.read_lines(tmp_path / "clean/train.jsonl") == [
+        {"Text": text, "id": number} for number, text in expected.items()
+    ]
+    assert tiny.read_lines(tmp_path / "clean/test.jsonl") == test and "leaving out 4" in printed.err
+
+
+def test_short_and_foreign_rows_are_flagged_and_dropped_only_on_request(cli, table, tmp_path):
+    russian = [{"text": row["text"], "summary": row["title"]} for row in rows_of("news/test.jsonl.gz", 60)]
+    english = {"text": " ".join(rows_of("scitldr/test.jsonl.gz", 1)[0]["source"]), "summary": "Статья"}
+    short = {"text": "Мост через реку", "summary": "Открыт новый мост"}
+    (
+        table([english, *russian, short], "data/train.jsonl"),
+        table([short | {"text": "Снег"}], "data/test.jsonl"),
+    )
+    arguments = ["data", "dedup", "--data", tmp_path / "data"]
+    found = json.loads(cli(*arguments, "--json").out)
+    assert (found["language"], found["to_remove"]) == ("ru", 0)
+    assert {
+        flag: [(one["split"], one["row"]) for one in rows] for flag, rows in found["flagged"].items()
+    } == {
+        "short_text": [("test", 0), ("train", 61)],
+        "other_language": [("train", 0)],
+    }
+    assert (
+        "1 rows are in another language than ru"
+        in cli(*arguments, "--drop-flagged", "--out", tmp_path / "clean").out
+    )
+    assert [tiny.read_lines(tmp_path / f"clean/{split}.jsonl") for split in ("train", "test")] == [
+        russian,
+        [short | {"text": "Снег"}],
+    ]
+    assert "60 rows are in another language than en" in cli(*arguments, "--language", "en").out

@@ -76,7 +76,8 @@ def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.cut = [], None
         server.files = {
-            f"allenai/c4/resolve/main/{name}": gzip.compress(lines(rows)) for name, rows in C4_FILES.items()
+            f"allenai/c4/resolve/{tasks.c4.REVISION}/{name}": gzip.compress(lines(rows))
+            for name, rows in C4_FILES.items()
         }
         for commit, rows in (V1, ROWS[:30]), (V2, ROWS):
             server.files |= {
@@ -177,7 +178,7 @@ def test_published_rows_are_never_rewritten(hub, tmp_path):
         (tmp_path / name).write_bytes(body)
     gazeta, c4 = (Source(task=task, task_dir=str(tmp_path)) for task in ("gazeta_v2", "c4_en_text"))
     assert list(gazeta.examples("test")) == [("<p>Раз</p>", ["NA"]), ("NULL", ["NA"])]
-    assert [row.text("text") for row in c4.rows_by_split()["train"]()] == text_of(rows)
+    assert [row.text("text") for row in c4.row_files()[0].rows()] == text_of(rows)
 
 
 @pytest.mark.parametrize("task", ["gazeta_v1_text", "mc4_ru_text"])
@@ -220,6 +221,43 @@ def test_only_the_first_shards_of_c4_are_fetched_and_only_once(hub, vocabulary):
     assert (
         Source(task="c4_en_span_corruption", max_shards=2).cache(vocabulary, TEXT).splits["train"].digest
         == cache.splits["train"].digest
+    )
+
+
+def test_more_shards_of_c4_reuse_those_that_are_built_and_no_raw_file_stays(
+    cli, hub, vocabulary, vocabulary_file, tmp_path
+):
+    def downloads():
+        return [path.rpartition("/")[2][:14] for path in dict.fromkeys(hub.asked) if "c4-train" in path]
+
+    Source(task="c4_en_text", max_shards=1).cache(vocabulary, TEXT)
+    hub.asked.clear()
+    whole = Source(task="c4_en_text", max_shards=2).cache(vocabulary, TEXT)
+    assert (texts_of(whole), downloads()) == (text_of(ROWS[:20]), ["c4-train.00001"])
+    arguments = [
+        "data",
+        "cache",
+        "--task",
+        "c4_en_text",
+        "--vocab",
+        vocabulary_file,
+        "--out",
+        tmp_path / "own",
+    ]
+    for shards, fetched in (1, ["c4-train.00000"]), (2, ["c4-train.00001"]), (1, []), (2, []):
+        hub.asked.clear()
+        cli(*arguments, "--max-shards", shards)
+        assert (texts_of(TokenCache(tmp_path / "own")), downloads()) == (
+            text_of(ROWS[: 10 * shards]),
+            fetched,
+        )
+    assert not list(tmp_path.rglob("*.json.gz"))
+
+
+def test_the_listed_names_are_those_that_are_registered(process):
+    assert (
+        sorted(tasks.registry.IDENTITIES)
+        == process("list", without=["tensorflow"]).out.partition("--task:")[2].split()
     )
 
 

@@ -1,5 +1,6 @@
 """Each shortcut through text gives exactly what the library that it spares would give."""
 
+import collections
 import random
 import re
 
@@ -10,6 +11,7 @@ from nltk.stem.snowball import RussianStemmer
 
 from t5x_ru.evaluation.support import Names, _opens_sentence, _plain
 from t5x_ru.text import sentences, word_cache
+from t5x_ru.text.sampling import sample_texts
 from t5x_ru.text.stems import stem
 from t5x_ru.text.tokenizers import vocabulary as vocabulary_module
 from t5x_ru.text.tokenizers.vocabulary import Vocabulary
@@ -80,3 +82,13 @@ def test_the_word_cache_keeps_a_bounded_number_of_short_words(monkeypatch):
     length, words = word_cache.cached_by_word(len), [*"abcde", "x" * 1000]
     assert [*map(length, words)] == [*map(len, words)]
     assert dict(length.__self__) == {"d": 1, "e": 1}
+
+
+def test_a_sample_is_bounded_even_and_in_order_and_a_small_corpus_stays_whole():
+    texts = [f"{number:06}".ljust(30 + number % 2 * 60) for number in range(50_000)]
+    numbers = [int(text) for text in sample_texts(texts, 120_000)]
+    assert numbers == sorted(numbers) and 119_900 < sum(len(texts[number]) for number in numbers) <= 120_000
+    # Each tenth of the corpus, and its long and short texts, get their share within four deviations.
+    counts = collections.Counter((number // 5000, number % 2) for number in numbers)
+    assert len(counts) == 20 and all(60 < count < 140 for count in counts.values())
+    assert sample_texts(texts[:100], 120_000) == texts[:100]

@@ -40,16 +40,14 @@ def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
     moved: dict[str, Any] = {name: new_id[old] for name, old in special.items()}
     trimmed = dataclasses.replace(config, vocab_size=len(rows), **moved)
 
+    def cut(name: str, read: Callable[[str], jax.Array]) -> Any:
+        if name not in vocabulary_tables(config):
+            return read(name)
+        return np.pad(np.asarray(read(name))[rows], ((0, trimmed.padded_vocab_size - len(rows)), (0, 0)))
+
     def read_parameters(shapes: Shapes) -> Parameters:
-        parameters = saved.load(host_mesh())[1]
-        padding = (0, trimmed.padded_vocab_size - len(rows)), (0, 0)
-        tables = {
-            name: np.pad(np.asarray(parameters[name])[rows], padding)
-            for name in shapes.keys() & vocabulary_tables(config)
-        }
-        return {
-            name: jax.device_put(tables.get(name, parameters[name]), shapes[name].sharding) for name in shapes
-        }
+        parameters = saved.load(host_mesh(), cut)[1]
+        return {name: jax.device_put(parameters[name], shapes[name].sharding) for name in shapes}
 
     return dataclasses.replace(
         saved,

@@ -4,6 +4,7 @@ The oracle chooses among the sentences that fit the row. Nothing is written, so 
 """
 
 import dataclasses
+import hashlib
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from t5x_ru.data.objectives.passages import Outline, Passage
 from t5x_ru.data.objectives.special_tokens import SpecialTokens
 from t5x_ru.text.oracle import oracle_indices
 from t5x_ru.text.tokenizers.templates import NO_TEMPLATE, Templates
+
+_MOST_REMEMBERED = 1 << 21  # examples, at about 200 bytes each
+_chosen: dict[bytes, list[int]] = {}  # the oracle's sentences, so that later epochs need not search again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +55,15 @@ class Extraction(Objective):
         assert passage.summary is not None
         vocabulary, tokens = special_tokens.vocabulary, passage.tokens
         markers = np.flatnonzero(tokens == vocabulary.templates.inputs.before[0])
-        sentences = [vocabulary.decode(sentence) for sentence in np.split(tokens, markers)]
-        picked = np.isin(
-            np.arange(len(sentences)), oracle_indices(sentences, vocabulary.decode(passage.summary))
-        )
+        key = hashlib.blake2b(
+            b"|".join([vocabulary.fingerprint.encode(), tokens.tobytes(), passage.summary.tobytes()]),
+            digest_size=16,
+        ).digest()
+        if (chosen := _chosen.get(key)) is None:
+            sentences = [vocabulary.decode(sentence) for sentence in np.split(tokens, markers)]
+            chosen = oracle_indices(sentences, vocabulary.decode(passage.summary))
+            if len(_chosen) < _MOST_REMEMBERED:
+                _chosen[key] = chosen
+        picked = np.isin(np.arange(len(markers) + 1), chosen)
         places = np.append(-1, markers)  # the first marker is the frame's
         return Noised(tokens, tokens[:0], np.stack([places, picked], axis=1))

@@ -56,6 +56,10 @@ class Row:
     def has(self, field: str) -> bool:
         return bool(self._keys(field))
 
+    def key(self, field: str) -> str:
+        """Returns the row's own spelling of a field that it has."""
+        return self._keys(field)[0]
+
     def value(self, field: str) -> Any:
         """Returns the field as it is stored, or None if it is null or absent."""
         keys = self._keys(field)

@@ -93,6 +93,14 @@ class Vocabulary:
         # A summary must end, even if the tokenizer does not end its texts.
         self.templates = Templates(inputs, self._frame(target[0], target[1] or [end]))
 
+    def __reduce__(self) -> tuple:
+        """A pickled tokenizer would forget that text must not spell special tokens."""
+        return Vocabulary, (self.spec,)
+
+    def __copy__(self) -> "Vocabulary":
+        vars(other := object.__new__(Vocabulary)).update(vars(self))
+        return other
+
     @classmethod
     def load(cls, path: str | Path) -> "Vocabulary":
         """Opens a SentencePiece model, a word vocabulary, or a folder of Hugging Face tokenizer files."""

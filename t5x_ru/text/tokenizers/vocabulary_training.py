@@ -2,7 +2,6 @@
 
 import io
 import logging
-import random
 import re
 import string
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 
 from t5x_ru.errors import UserError
+from t5x_ru.text.sampling import SAMPLE_CHARACTERS, sample_texts
 from t5x_ru.text.tokenizers.sentencepiece_encoder import SCORE_GRID
 from t5x_ru.text.tokenizers.sentencepiece_format import SENTINEL_COUNT, sentinels
 from t5x_ru.text.tokenizers.tokenizer_files import read_sentencepiece
@@ -25,10 +25,9 @@ ALPHABET = (
     RUSSIAN + RUSSIAN.upper() + string.ascii_letters + string.digits + string.punctuation + "№«»„“”…—–₽"
 )
 _FRAGMENT = re.compile(r".{1,1000}(?= |$)|.{1,1000}")
-_SAMPLE_FRAGMENTS = 1_000_000
 
 
-def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
+def train_vocabulary(texts: Iterable[str], size: int, characters: int = SAMPLE_CHARACTERS) -> bytes:
     """Returns a SentencePiece model of `size` ids, or fewer if the text cannot fill them.
 
     Ids 0 to 5 are `<pad>`, `</s>`, `<unk>`, `<s>`, `<mask>` and the sentence mask; then come the 256
@@ -38,7 +37,7 @@ def train_vocabulary(texts: Iterable[str], size: int) -> bytes:
         raise UserError(
             f"--size must be from {MIN_SIZE} to {MAX_SIZE:,}, not {size}; 8000 to 32000 is usual."
         )
-    fragments = _sample(_fragments(texts))
+    fragments = sample_texts(_fragments(texts), characters)
     if not fragments:
         raise UserError("The data holds no text to learn a vocabulary from; check --data and --source-field.")
     model = io.BytesIO()
@@ -97,15 +96,3 @@ def _fragments(texts: Iterable[str]) -> Iterator[str]:
     """Yields lines, cut at spaces where they are long, since SentencePiece silently drops long ones."""
     for text in texts:
         yield from (fragment for fragment in _FRAGMENT.findall(" " + text) if fragment.strip())
-
-
-def _sample(fragments: Iterable[str]) -> list[str]:
-    """Draws a seeded reservoir sample, which bounds memory on any corpus."""
-    generator = random.Random(0)
-    sample: list[str] = []
-    for seen, fragment in enumerate(fragments):
-        if seen < _SAMPLE_FRAGMENTS:
-            sample.append(fragment)
-        elif (slot := generator.randrange(seen + 1)) < _SAMPLE_FRAGMENTS:
-            sample[slot] = fragment
-    return sample

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from tokenizers import AddedToken, Encoding, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from t5x_ru.errors import UserError
+from t5x_ru.text.sampling import SAMPLE_CHARACTERS, sample_texts
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _LEAST_TEXTS = 3  # so more than one article and its summary: training must meet
 _MIN_SIZE, _MAX_SIZE = 10, 1_000_000
 
 
-def train_words(texts: Iterable[str], size: int) -> bytes:
+def train_words(texts: Iterable[str], size: int, characters: int = SAMPLE_CHARACTERS) -> bytes:
     """Returns a `tokenizer.json` of at most `size` ids, the commonest words, and then those of the
     extension.
     """
@@ -33,7 +34,7 @@ def train_words(texts: Iterable[str], size: int) -> bytes:
     )
     splitter = pre_tokenizers.Split(Regex(r"\w+(?:-\w+)*| ?[^\w\s] ?|\n"), "removed", invert=True)
     uses, spread = collections.Counter[str](), collections.Counter[str]()
-    for text in texts:
+    for text in sample_texts(texts, characters):
         uses.update(words := [word for word, _ in splitter.pre_tokenize_str(spaces.normalize_str(text))])
         spread.update(set(words))
     common = [word for word, _ in uses.most_common() if spread[word] >= _LEAST_TEXTS]
