@@ -3,6 +3,7 @@
 Each is a function of a folder that `benchmark_data.py` has filled, and returns what it counted.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -16,6 +17,7 @@ from typing import Any
 BATCH, INPUT_TOKENS, MOST_ROWS = 128, 512, 40_000
 
 Work = Callable[[], int]
+_OPEN = contextlib.ExitStack()
 
 
 def texts(folder: Path) -> Iterator[str]:
@@ -59,8 +61,9 @@ def loader(folder: Path, workers: str) -> Work:
 
     stream = _stream(folder, "denoising")
     shapes = batch_shapes(BATCH, 1, features := stream.lengths.features, make_mesh())
-    opened = prefetched_batches(stream, range(1, 10**9), int, shapes, features, by_name, int(workers))
-    batches = opened.__enter__()  # it ends with this process
+    batches = _OPEN.enter_context(
+        prefetched_batches(stream, range(1, 10**9), int, shapes, features, by_name, int(workers))
+    )
     list(itertools.islice(batches, 32))
     return lambda: BATCH * sum(1 for _ in itertools.islice(batches, 200))
 
@@ -126,5 +129,5 @@ def seqio_rows(folder: Path) -> Work:
 if __name__ == "__main__":
     work = globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
     start, used = time.perf_counter(), time.process_time()
-    count = work()
-    print(json.dumps([count, time.perf_counter() - start, time.process_time() - used]))
+    with _OPEN:
+        print(json.dumps([work(), time.perf_counter() - start, time.process_time() - used]))

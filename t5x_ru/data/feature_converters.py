@@ -104,12 +104,12 @@ class ObjectiveConverter:
         passage = Passage(tokens, _NOTHING, _NOTHING, _NOTHING, *edges)
         if self.objective.needs_sentences:
             bounds, words = shard.read("sentences", first, end).T
-            stems = shard.read("stems", words[0], words[-1])
+            stems = shard.read("stems", words[0], words[-1]) if self.objective.needs_stems else _NOTHING
             passage = Passage(tokens, bounds - start, stems, words - words[0], *edges)
         if self.objective.needs_summaries:
             passage = passage._replace(summary=shard.read("targets", summary_start, summary_stop))
         inputs, targets, masked = self.objective(
-            passage, self.capacity, self.special_tokens, np.random.default_rng(seed)
+            passage, self.capacity, self.special_tokens, np.random.default_rng(np.array(seed, np.uint32))
         )
         framed = self.templates.inputs.around(inputs), self.templates.targets.around(targets)
         if masked is None:

@@ -5,6 +5,7 @@ An object appears whole or not at all, but a bucket has no append, file lock or 
 
 import contextlib
 import errno
+import os
 import re
 import shutil
 import tempfile
@@ -68,9 +69,11 @@ def names_in(folder: Path) -> list[str]:
 def read_range(name: str, start: int, stop: int) -> bytes:
     if in_bucket(name):
         return _client().cat_file(name, start, stop) if stop > start else b""
-    with open(name, "rb", buffering=0) as file:  # noqa: PTH123 (read for every example)
-        file.seek(start)
-        return file.read(stop - start)
+    descriptor = os.open(name, os.O_RDONLY)  # a file object would take longer than reading an example
+    try:
+        return os.pread(descriptor, stop - start, start)
+    finally:
+        os.close(descriptor)
 
 
 def remove_folder(folder: Path) -> None:

@@ -18,7 +18,7 @@ from t5x_ru.training.dataset import Component, Dataset
 from t5x_ru.training.settings import SUMMARIES
 
 _MOST_BLOCKS = 64  # whose lengths are read; the corpus may be huge
-_MOST_ROWS = 10_000
+_MOST_ROWS = 1000
 _MOST_EXAMPLES = 1000  # whose tokens are read
 _BINS = 10
 

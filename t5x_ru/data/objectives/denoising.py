@@ -1,5 +1,6 @@
 """BART's objective (Lewis et al., arXiv 1910.13461): restore a passage from a noised copy."""
 
+import bisect
 import dataclasses
 import itertools
 
@@ -19,6 +20,7 @@ class Denoising(Objective):
     """The noises apply in the order of their fields. gin/objectives/denoising.gin explains each."""
 
     name = "denoising"
+    needs_stems = False
     sentence_permutation: float = 1.0
     document_rotation: float = 0.0
     text_infilling: float = 0.3
@@ -70,35 +72,43 @@ class Denoising(Objective):
         self, tokens: Tokens, bounds: Int[np.ndarray, "bounds"], random: np.random.Generator
     ) -> Tokens:
         sentences = [tokens[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
-        order = np.arange(len(sentences))
-        moved = random.permutation(order)[: _round_randomly(self.sentence_permutation * len(order), random)]
-        order[np.sort(moved)] = moved
-        return np.concatenate([sentences[index] for index in order])
+        order = random.permutation(len(sentences)).tolist()
+        moved = order[: _round_randomly(self.sentence_permutation * len(order), random)]
+        sources = dict(zip(sorted(moved), moved, strict=True))
+        return np.concatenate([sentences[sources.get(place, place)] for place in range(len(order))])
 
     def _infill(self, tokens: Tokens, special_tokens: SpecialTokens, random: np.random.Generator) -> Tokens:
         """Spans of whole words, with Poisson lengths, each become one mask. No two of them touch."""
-        starts = np.append(np.flatnonzero(special_tokens.word_starts(tokens)), len(tokens))
+        starts = [*special_tokens.word_starts(tokens).nonzero()[0].tolist(), len(tokens)]
         words = len(starts) - 1
         hidden = _round_randomly(self.text_infilling * words, random)
         if not hidden or special_tokens.mask is None:
             return tokens
-        ends = np.zeros(1, int)
+        # With some twenty spans, lists are quicker than arrays.
+        ends = [0]
         while ends[-1] < hidden:
-            ends = np.append(ends, ends[-1] + random.poisson(self.mean_span, hidden + 8).cumsum())
-        ends = ends[: min(int(np.searchsorted(ends, hidden)), words - hidden + 1) + 1]
-        ends[-1] = hidden
-        lengths = random.permutation(np.diff(ends))
+            ends += itertools.accumulate(
+                random.poisson(self.mean_span, hidden + 8).tolist(), initial=ends.pop()
+            )
+        ends = [*ends[: min(bisect.bisect_left(ends, hidden), words - hidden + 1)], hidden]
+        lengths = [stop - start for start, stop in itertools.pairwise(ends)]
+        random.shuffle(lengths)
         # Each span takes its own gap between the words that are kept.
-        firsts = np.sort(random.permutation(words - hidden + 1)[: len(lengths)]) + lengths.cumsum() - lengths
-        spans = np.stack([starts[firsts], starts[firsts + lengths]], axis=1)
+        gaps = sorted(random.permutation(words - hidden + 1)[: len(lengths)].tolist())
+        before = itertools.accumulate(lengths, initial=0)
+        spans = [
+            (starts[gap + done], starts[gap + done + length])
+            for gap, done, length in zip(gaps, before, lengths, strict=False)
+        ]
         # An empty span adds a token, and the input must not outgrow the passage.
-        spare = np.maximum(np.diff(spans) - 1, 0).sum()
-        spans = spans[(lengths > 0) | ((lengths == 0).cumsum() <= spare)]
-        edges = [0, *spans.ravel().tolist(), len(tokens)]
-        kept = [tokens[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        return np.insert(
-            np.concatenate(kept), np.cumsum([len(part) for part in kept])[:-1], special_tokens.mask
-        )
+        spare = sum(stop - start - 1 for start, stop in spans if stop > start)
+        parts, kept, mask = list[Tokens](), 0, np.array([special_tokens.mask], tokens.dtype)
+        for start, stop in spans:
+            spare -= start == stop
+            if stop > start or spare >= 0:
+                parts += tokens[kept:start], mask
+                kept = stop
+        return np.concatenate([*parts, tokens[kept:]])
 
 
 def _round_randomly(value: float, random: np.random.Generator) -> int:

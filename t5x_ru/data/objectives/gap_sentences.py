@@ -1,5 +1,6 @@
 """PEGASUS's objective (Zhang et al., arXiv 1912.08777): write the passage's missing, important sentences."""
 
+import bisect
 import dataclasses
 import itertools
 
@@ -63,8 +64,8 @@ class GapSentences(Objective):
         sentences = [passage.tokens[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
         ranked = self.select(passage, bounds, random)
         # If the target has no room for them all, the least important stay in the text: none is cut short.
-        fitting = np.cumsum([len(sentences[index]) for index in ranked]) <= capacity.targets
-        chosen = sorted(ranked[: fitting.sum()])
+        totals = [*itertools.accumulate(len(sentences[index]) for index in ranked)]
+        chosen = sorted(ranked[: bisect.bisect_right(totals, capacity.targets)])
         gaps = {index for index in chosen if random.random() >= self.left_in_place}
         parts = [
             np.array([special_tokens.sentence_mask]) if n in gaps else tokens

@@ -7,10 +7,12 @@ Counts = Int[np.ndarray, "sentences stems"]
 
 
 def count_stems(stems: Int[np.ndarray, "words"], bounds: Int[np.ndarray, "sentences+1"]) -> Counts:
-    kinds, columns = np.unique(stems[bounds[0] : bounds[-1]], return_inverse=True)
-    shape = len(bounds) - 1, len(kinds)
-    rows = np.repeat(np.arange(shape[0]), np.diff(bounds))
-    return np.bincount(rows * shape[1] + columns, minlength=shape[0] * shape[1]).reshape(shape)
+    """Counts each stem in each sentence. Only the stems that the passage has get a column."""
+    own = stems[bounds[0] : bounds[-1]]
+    columns = np.bincount(own, minlength=1).astype(bool).cumsum()
+    shape = len(bounds) - 1, int(columns[-1])
+    rows = np.arange(shape[0]).repeat(bounds[1:] - bounds[:-1])
+    return np.bincount(rows * shape[1] + columns.take(own) - 1, minlength=shape[0] * shape[1]).reshape(shape)
 
 
 def against_rest(
@@ -28,7 +30,7 @@ def independently(
 ) -> list[int]:
     """Returns the best sentences, each scored alone. Of equals, the earlier comes first."""
     scores = against_rest(counts, counts.sum(0), unique) * noise
-    return np.argsort(-scores, kind="stable")[:wanted].tolist()
+    return (-scores).argsort(kind="stable")[:wanted].tolist()
 
 
 def sequentially(

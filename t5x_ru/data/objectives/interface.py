@@ -36,6 +36,7 @@ class Objective(abc.ABC):
     name: ClassVar[str]
     labels: ClassVar[str] = "tokens"  # what the encoder guesses, if anything; or "sentences"
     needs_summaries: ClassVar[bool] = False
+    needs_stems: ClassVar[bool] = True  # of its sentences, if it needs those
     reads_inputs: ClassVar[bool] = True  # else they only start the targets, and need no room
     fills_rows: ClassVar[bool] = False  # every example takes a whole row, so none is ever packed
 

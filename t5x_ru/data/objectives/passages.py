@@ -28,6 +28,8 @@ class Passage(NamedTuple):
 
     def sentences(self, longest: int) -> Int[np.ndarray, "bounds"]:
         """Returns the bounds of its own sentences, split as `split_long` split them for the layout."""
+        if self.sentence_bounds[0] == 0 and self.sentence_bounds[-1] == len(self.tokens) <= longest:
+            return self.sentence_bounds
         bounds = split_long(self.sentence_bounds, longest)
         return bounds[(bounds >= 0) & (bounds <= len(self.tokens))]
 
@@ -38,10 +40,10 @@ class Passage(NamedTuple):
 
 def split_long(bounds: Int[np.ndarray, "sentences+1"], longest: int) -> Int[np.ndarray, "bounds"]:
     """Divides each sentence of more than `longest` tokens into equal parts, which then count as sentences."""
-    lengths = np.diff(bounds)
+    lengths = bounds[1:] - bounds[:-1]
     extra = [
         bounds[index] + np.arange(1, parts) * lengths[index] // parts
-        for index in np.flatnonzero(lengths > longest)
+        for index in (lengths > longest).nonzero()[0]
         for parts in [-(-lengths[index] // longest)]
     ]
     return np.sort(np.concatenate([bounds, *extra])) if extra else bounds

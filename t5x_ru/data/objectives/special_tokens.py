@@ -30,24 +30,23 @@ class SpecialTokens:
         self.sentence_mask = ids.get(SENTENCE_MASK, masks[min(1, len(masks) - 1)] if masks else None)
 
         size = max(rows, vocabulary.size)
-        self._opens_word, self._is_space, self._is_mark = np.zeros((3, size), bool)
+        self._opens_word, self._is_space, is_mark = np.zeros((3, size), bool)
         for piece, index in ids.items():
             self._opens_word[index] = _SPACE.match(piece) is not None
             self._is_space[index] = self._opens_word[index] and not _SPACE.sub("", piece)
-        self._is_mark[[*sentinels, *masks, *([] if self.sentence_mask is None else [self.sentence_mask])]] = (
-            True
-        )
+        is_mark[[*sentinels, *masks, *([] if self.sentence_mask is None else [self.sentence_mask])]] = True
         special = [token["id"] for token in vocabulary.spec.definition["added_tokens"]]
         self.ordinary = np.setdiff1d(list(ids.values()), [*special, *sentinels]).astype(np.int32)
-        self._stand_in = vocabulary.pad_id if vocabulary.unk_id is None else vocabulary.unk_id
+        stand_in = vocabulary.pad_id if vocabulary.unk_id is None else vocabulary.unk_id
+        self._disarmed = np.where(is_mark, stand_in, np.arange(size)).astype(np.int32)
 
     def disarm(self, tokens: Int[np.ndarray, "length"]) -> Int[np.ndarray, "length"]:
         """Replaces sentinels that a vocabulary holds as ordinary pieces. Text must not pass for noise."""
-        return np.where(self._is_mark[tokens], self._stand_in, tokens).astype(np.int32)
+        return self._disarmed.take(tokens)
 
     def word_starts(self, tokens: Int[np.ndarray, "length"]) -> Bool[np.ndarray, "length"]:
         """A word takes the white space before it."""
-        starts = self._opens_word[tokens]
-        starts[1:] &= ~self._is_space[tokens[:-1]]
+        starts = self._opens_word.take(tokens)
+        starts[1:] &= ~self._is_space.take(tokens[:-1])
         starts[0] = True
         return starts

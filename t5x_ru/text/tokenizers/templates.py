@@ -20,7 +20,7 @@ class Template(NamedTuple):
     def around(self, tokens: Tokens, length: int | None = None) -> Int[np.ndarray, "length"]:
         """Puts `tokens` in the template, at most `length` together. The cut never takes the template."""
         kept = tokens if length is None else tokens[: length - self.size]
-        return np.concatenate([np.asarray(part, np.int32) for part in (self.before, kept, self.after)])
+        return np.concatenate((self.before, kept, self.after), dtype=np.int32, casting="unsafe")
 
     def shortened(self, framed: Tokens, length: int) -> Int[np.ndarray, "length"]:
         return self.around(framed[len(self.before) : len(framed) - len(self.after)], length)
