@@ -90,7 +90,7 @@ def main() -> None:
     print("| Program | MB moved | Working MB |\n|---|---|---|")
     for name, program in compiled.items():
         moved, working = (
-            Program(program.as_text()).bytes_moved(),
+            Program(program.as_text()).bytes_moved(sparse_scatters=True),
             program.memory_analysis().temp_size_in_bytes,
         )
         print(f"| `{name}` | {moved / 1e6:,.0f} | {working / 1e6:,.0f} |")

@@ -50,8 +50,11 @@ class Program:
             if is_entry:
                 self._entry = name
 
-    def bytes_moved(self) -> int:
-        """Returns the bytes that one device's kernels read and write."""
+    def bytes_moved(self, sparse_scatters: bool = False) -> int:
+        """Returns the bytes that one device's kernels read and write.
+
+        With `sparse_scatters`, a scatter touches next to nothing of the array that it writes into.
+        """
         total = 0.0
         for one, runs, trips in self._executed(self._entry):
             if one.opcode not in _KERNELS:
@@ -62,8 +65,8 @@ class Program:
             # In a loop, a kernel touches one slice of a stacked array. One that it updates is listed twice.
             listings = 2 if "dynamic-update-slice" in inner else "dynamic-slice" in inner
             arrays = list(_arrays(one.result + one.operands))
-            if "scatter" in inner:  # it writes into its largest operand, in place
-                arrays = sorted(arrays)[:-2] if arrays.count(max(arrays)) > 1 else arrays
+            if sparse_scatters and "scatter" in inner and arrays.count(max(arrays)) > 1:
+                arrays = sorted(arrays)[:-2]
             for size, leading in arrays:
                 stacked = trips and leading - trips in (0, 1)  # XLA may take one trip out of the loop
                 total += runs * size / (listings * leading if listings and stacked else 1)
