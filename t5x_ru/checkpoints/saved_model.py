@@ -14,6 +14,7 @@ from t5x_ru.models.interface import Parameters
 from t5x_ru.models.parameters import Shapes, parameter_shapes
 from t5x_ru.ops.allocator import release_freed_memory
 from t5x_ru.ops.devices import is_finite
+from t5x_ru.parallel.sharding import host_mesh
 from t5x_ru.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,10 @@ class SavedModel:
             }
             return dataclasses.replace(self, **own, substitutes=()), parameters
         raise problems[0]
+
+    def verified(self) -> "SavedModel":
+        """Reads each parameter and keeps none. Returns this model, or its substitute if it is damaged."""
+        return self.load(host_mesh(), lambda name, read: read(name).shape)[0]
 
     def _read(self, shapes: Shapes, convert: Convert | None) -> Parameters:
         """Converts each parameter before it reads the next. The largest come first, while memory is free."""

@@ -85,10 +85,12 @@ class CachedSplit:
             ]
         return blocks
 
-    def expect(self, blocks: Iterable[int]) -> None:
+    def expect(self, blocks: Iterable[int], only_tables: bool = False) -> None:
         """Says which blocks will soon be read. Those in a bucket start on their way."""
         if in_bucket(self.folder):
-            self._fetcher.fetch_ahead(cast(FetchedBlock, self.blocks[index].shard) for index in blocks)
+            self._fetcher.fetch_ahead(
+                (cast(FetchedBlock, self.blocks[index].shard) for index in blocks), only_tables
+            )
 
     @functools.cached_property
     def _fetcher(self) -> Fetcher:

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from loky import ProcessPoolExecutor
 
 from t5x_ru.data.cache import Contents
-from t5x_ru.data.workers import count_cores, start_worker_process
+from t5x_ru.io.processes import count_cores, start_worker_process
 from t5x_ru.text.analysis import analyse
 from t5x_ru.text.hashes import hash_texts
 from t5x_ru.text.tokenizers.beginnings import without_prefix

@@ -29,10 +29,12 @@ class Fetcher:
         self.held = functools.lru_cache(_KEPT_BLOCKS)(_Held)
         self.arrays_in_use: set[str] = set()
 
-    def fetch_ahead(self, blocks: Iterable["FetchedBlock"]) -> None:
+    def fetch_ahead(self, blocks: Iterable["FetchedBlock"], only_tables: bool = False) -> None:
         """Starts fetching the arrays asked for so far. A failure is left to the read that needs the block."""
         for block in blocks:
-            for array in list(self.arrays_in_use):
+            for array in self.arrays_in_use.intersection(
+                _TABLES if only_tables else _INDEXED_BY.keys() | _TABLES
+            ):
                 _pool().apply_async(self.held(block).part, [array])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Generator, Iterator
 from multiprocessing import spawn
@@ -11,11 +12,12 @@ from unittest import mock
 import grain
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_ru.data.batch import Batch, Features, Prepare, make_batch
 from t5x_ru.data.mixing import Mixture
-from t5x_ru.data.stream import Cursor
-from t5x_ru.data.workers import count_cores, start_worker_process
+from t5x_ru.data.stream import Cursor, Share
+from t5x_ru.io.processes import count_cores, start_worker_process
 from t5x_ru.parallel import hosts
 from t5x_ru.parallel.sharding import sharding_of
 
@@ -51,6 +53,10 @@ def prefetched_batches(
 
     `workers` are processes that take the steps in turn. With none, a thread of this one makes them all.
     """
+    if stream.is_remote and jax.process_count() > 1:
+        with contextlib.closing(_exchanged(stream, steps, batch_of, shapes, features, prepare)) as batches:
+            yield batches
+        return
     grid, sharding = shapes["inputs"].shape[:2], shapes["inputs"].sharding
     offsets = np.arange(np.prod(grid)).reshape(grid)
     parts = {repr(index): offsets[index] for index in sharding.addressable_devices_indices_map(grid).values()}
@@ -69,6 +75,53 @@ def prefetched_batches(
 
     with contextlib.closing(_prefetched(steps, make, place, min(workers, len(steps)))) as batches:
         yield batches
+
+
+def _exchanged(
+    stream: Mixture,
+    steps: range,
+    batch_of: Callable[[int], int],
+    shapes: Batch,
+    features: Features,
+    prepare: Prepare,
+) -> Generator:
+    """Each host fetches a share of a bucket's blocks and makes their rows, and the devices exchange those.
+
+    A host's rows stand in a whole batch of zeros, so the sum over the hosts is the batch.
+    """
+    stream.share(Share(jax.process_index(), jax.process_count()))
+    grid, mesh = shapes["inputs"].shape[:2], shapes["inputs"].sharding.mesh
+    size, (first, *others) = math.prod(grid), mesh.local_devices
+    zeros = {
+        name: [jax.device_put(np.zeros((1, *one.shape), one.dtype), device) for device in others]
+        for name, one in shapes.items()
+    }
+
+    def make(step: int) -> tuple[Batch, list[Cursor]]:
+        rows = [*map(stream.row, range((batch_of(step) - 1) * size, batch_of(step) * size))]
+        batch = make_batch(rows, features, prepare)
+        for array in batch.values():
+            array[[not row for row in rows]] = 0
+        return batch, stream.cursors
+
+    def place(made: tuple[Batch, list[Cursor]]) -> tuple[Batch, list[Cursor]]:
+        by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return {
+            name: jax.make_array_from_single_device_arrays(
+                (mesh.size, *one.shape),
+                by_device,
+                [jax.device_put(made[0][name].reshape(1, *one.shape), first), *zeros[name]],
+            )
+            for name, one in shapes.items()
+        }, made[1]
+
+    summed = jax.jit(
+        lambda parts: {name: part.sum(0).astype(part.dtype) for name, part in parts.items()},
+        out_shardings=shapes["inputs"].sharding,
+    )
+    with contextlib.closing(_prefetched(steps, make, place, 0)) as batches:
+        # The sum runs in the caller's thread, so that every host starts it between the same two steps.
+        yield from ((summed(parts), cursors) for parts, cursors in batches)
 
 
 def _prefetched(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from t5x_ru.data.batch import Batch, Example, Features, Lengths, Prepare, by_name, make_batch
-from t5x_ru.data.stream import Cursor, RowStream
+from t5x_ru.data.stream import Cursor, RowStream, Share
 
 _PERIOD = 100_000  # rows after which the pattern repeats; a rate is exact to one of them
 
@@ -18,7 +18,6 @@ class Mixture:
         self._owners = np.repeat(np.arange(len(rates)), self._counts)
         # Each stream's rows lie evenly over the period, so every batch has nearly the exact shares.
         self._order = np.argsort((self._ranks + 0.5) / self._counts[self._owners], kind="stable")
-        self.is_remote = any(stream.is_remote for stream in streams)
         self.rows_per_epoch = sum(stream.rows_per_epoch for stream in streams)
 
     def row(self, position: int) -> list[Example]:
@@ -32,8 +31,17 @@ class Mixture:
         return make_batch([*map(self.row, positions)], features or self.lengths.features, prepare)
 
     @property
+    def is_remote(self) -> bool:
+        return any(stream.is_remote for stream in self._streams)
+
+    @property
     def cursors(self) -> list[Cursor]:
         return [stream.cursor for stream in self._streams]
+
+    def share(self, share: Share) -> None:
+        """From now on, makes only the rows of one share of the blocks, and leaves the others empty."""
+        for stream in self._streams:
+            stream.share = share
 
     def seek(self, cursors: Sequence[Sequence[int]]) -> None:
         for stream, cursor in zip(self._streams, cursors, strict=False):

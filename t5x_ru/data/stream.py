@@ -6,6 +6,7 @@ stored lengths of the windows up to it, and only one window's part of the cache 
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,13 @@ class Cursor(NamedTuple):
     start: int = 0
 
 
+class Share(NamedTuple):
+    """This is one of `parts` shares of the blocks."""
+
+    number: int = 0
+    parts: int = 1
+
+
 class RowStream:
     def __init__(
         self,
@@ -47,6 +55,7 @@ class RowStream:
             packed,
             seed,
         )
+        self.share = Share()  # whose rows it makes. The others come empty, and their tokens are never read
         self._block = functools.lru_cache(2 * WINDOW_BLOCKS)(self._pack_block)
         self._epoch = functools.lru_cache(2)(self._deal_blocks)
         self._counts = functools.lru_cache(4)(self._count_rows)
@@ -75,9 +84,18 @@ class RowStream:
     def row(self, position: int) -> list[Example]:
         epoch, window, start = self._locate(position)
         block, row = self._window(epoch, window)[position - start].tolist()
+        if not self._owns(block):
+            return []
         keys, bounds = self._block(block)
         shard, examples = self._blocks[block].shard, keys[bounds[row] : bounds[row + 1]].tolist()
         return [self._converter.example(shard, key, [*self._seed, epoch, block, key[0]]) for key in examples]
+
+    def _owns(self, block: int) -> bool:
+        return block % self.share.parts == self.share.number
+
+    def _expect(self, blocks: list[int]) -> None:
+        self._split.expect(filter(self._owns, blocks))
+        self._split.expect(itertools.filterfalse(self._owns, blocks), only_tables=True)
 
     def _locate(self, position: int) -> Cursor:
         if len(self._blocks) <= WINDOW_BLOCKS:
@@ -95,7 +113,7 @@ class RowStream:
     def _count_rows(self, epoch: int, window: int) -> list[int]:
         first, *others = blocks = self._epoch(epoch)[window]
         self._block(first)  # shows the split which arrays the others will be asked for
-        self._split.expect(others)
+        self._expect(others)
         return [len(self._block(block)[1]) - 1 for block in blocks]
 
     def _pack_block(self, block: int) -> tuple[Keys, Int[np.ndarray, "rows+1"]]:
@@ -115,7 +133,7 @@ class RowStream:
         """Returns each row's block, and its number there."""
         blocks, counts = self._epoch(epoch)[window], self._counts(epoch, window)
         later, following = self._after(epoch, window)
-        self._split.expect([*blocks, *self._epoch(later)[following]])
+        self._expect([*blocks, *self._epoch(later)[following]])
         rows = np.stack(
             [np.repeat(blocks, counts), np.concatenate([np.arange(count) for count in counts])], axis=1
         )

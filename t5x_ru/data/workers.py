@@ -2,10 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import signal
-import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -96,21 +92,3 @@ class BeamWorkers:
             if cause:
                 raise UserError(cause.splitlines()[0].partition(" [while running")[0]) from None
             raise
-
-
-def start_worker_process(parent: int) -> None:
-    """Leaves signals to the parent, which ends its workers in order. If that is killed, so is this."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
-
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,15 +4,21 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
+
+from loky import ProcessPoolExecutor
 
 from t5x_ru.evaluation import bootstrap, metrics
 from t5x_ru.evaluation.baselines import BASELINES
 from t5x_ru.evaluation.summary_statistics import compared_words, percentage, summary_statistics
 from t5x_ru.evaluation.support import DocumentWords, Names, Token
+from t5x_ru.io.processes import count_cores, start_worker_process
 
 log = logging.getLogger(__name__)
+
+_LEAST_SHARED_ROWS = 1000  # fewer do not repay starting a process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +65,6 @@ class System:
 
     @functools.cached_property
     def sufficient_statistics(self) -> dict[str, bootstrap.SufficientStatistics]:
-        if empty := sum(not summary.strip() for summary in self.summaries):
-            log.warning(
-                "%s: %d of %d predictions are empty, and score 0.", self.name, empty, len(self.summaries)
-            )
         return metrics.sufficient_statistics(self.examples.references, self.summaries)
 
     @functools.cached_property
@@ -81,6 +83,10 @@ class System:
         return statistics
 
     def figures(self) -> dict[str, Any]:
+        if empty := sum(not summary.strip() for summary in self.summaries):
+            log.warning(
+                "%s: %d of %d predictions are empty, and score 0.", self.name, empty, len(self.summaries)
+            )
         unsupported = []
         for row, summary, tokens in zip(self.examples.rows, self.summaries, self.judged, strict=True):
             lacking = {
@@ -113,11 +119,30 @@ def figures(systems: Sequence[System]) -> dict[str, Any]:
     """Returns what `evaluate --json` prints. The first system's own figures are at the top level."""
     first, *others = systems
     examples = first.examples
-    found = {"examples": len(examples.rows), "trained_on": examples.trained_on} | first.figures()
-    found["reference"] = System(
-        "reference", examples, examples.first_references, has_texts=first.has_texts
-    ).statistics
+    reference = System("reference", examples, examples.first_references, has_texts=first.has_texts)
+    if len(examples.rows) >= _LEAST_SHARED_ROWS and count_cores() > 1:
+        _score_while_reading(systems, reference)
+    own = [system.figures() for system in systems]
+    found = {"examples": len(examples.rows), "trained_on": examples.trained_on} | own[0]
+    found["reference"] = reference.statistics
     if others:
-        found["systems"] = [{"name": system.name} | system.figures() for system in systems]
+        found["systems"] = [{"name": system.name} | one for system, one in zip(systems, own, strict=True)]
         found["comparisons"] = [first.against(other) for other in others]
     return found
+
+
+def _score_while_reading(systems: Sequence[System], reference: System) -> None:
+    """Computes the systems' metrics in other processes, while this one compares them with the documents."""
+    workers = min(len(systems), count_cores() - 1)
+    pool = ProcessPoolExecutor(workers, initializer=start_worker_process, initargs=(os.getpid(),))
+    try:
+        scored = [
+            pool.submit(metrics.sufficient_statistics, one.examples.references, one.summaries)
+            for one in systems
+        ]
+        for system in *systems, reference:
+            _ = system.statistics
+        for system, future in zip(systems, scored, strict=True):
+            vars(system)["sufficient_statistics"] = future.result()  # where the property keeps its value
+    finally:
+        pool.shutdown(kill_workers=True)

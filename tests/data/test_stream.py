@@ -1,9 +1,11 @@
 import collections
+import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from t5x_ru.data import building, cache, encoding, stream
+from t5x_ru.data import building, cache, encoding, fetching, stream
 from t5x_ru.data.batch import Lengths
 from t5x_ru.data.building import Recipe, SourceFile, build
 from t5x_ru.data.cache import Contents, TokenCache
@@ -12,6 +14,7 @@ from t5x_ru.data.feature_converters import ObjectiveConverter, PairConverter
 from t5x_ru.data.mixing import Mixture
 from t5x_ru.data.objectives import SpanCorruption
 from t5x_ru.data.objectives.special_tokens import SpecialTokens
+from t5x_ru.data.shards import StoredShard
 from t5x_ru.data.stream import RowStream
 from t5x_ru.text.tokenizers.templates import Template, Templates
 
@@ -115,3 +118,26 @@ def test_a_mixture_gives_each_stream_its_share_of_every_batch_and_its_rows_in_or
             abs(sum(owner == name for owner, _ in rows[start : start + 64]) - 64 * share) <= 1
             for start in range(0, 640, 7)
         )
+
+
+def test_each_share_of_a_bucket_fetches_its_own_tokens_and_together_they_make_every_row(split, monkeypatch):
+    whole = rows_of(split)
+    positions = range(2 * whole.rows_per_epoch)
+    expected, found, fetched = [examples_in(whole.batch([one])) for one in positions], [], []
+    read = StoredShard.read_narrow
+
+    def watched(shard, array, start, stop):
+        own.update([(shard.entry["name"], start)] * (array == "inputs"))
+        return read(shard, array, start, stop)
+
+    monkeypatch.setattr(cache, "in_bucket", lambda _: True)
+    monkeypatch.setattr(StoredShard, "read_narrow", watched)
+    monkeypatch.setattr(
+        fetching, "_pool", lambda: SimpleNamespace(apply_async=lambda work, given: work(*given))
+    )
+    for number in range(3):
+        fetched.append(own := set())
+        (part := rows_of(dataclasses.replace(split))).share(stream.Share(number, 3))
+        found.append([examples_in(part.batch([one])) for one in positions])
+    assert [first + second + third for first, second, third in zip(*found, strict=True)] == expected
+    assert sum(map(len, fetched)) == len(set().union(*fetched)) == len(split.blocks) and all(fetched)

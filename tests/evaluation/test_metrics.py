@@ -9,7 +9,7 @@ from rouge import Rouge
 from rouge_score import rouge_scorer
 
 from t5x_ru.evaluation.baselines import BASELINES
-from t5x_ru.evaluation.comparison import Examples, System
+from t5x_ru.evaluation.comparison import Examples, System, figures
 from t5x_ru.evaluation.gazeta import gazeta_statistics, prepare
 from t5x_ru.evaluation.metrics import rouge, sufficient_statistics
 from t5x_ru.text.sentences import sentence_ends, split_sentences
@@ -102,6 +102,18 @@ def test_random_sentences_and_references_score_as_in_rouge_score_and_sacrebleu()
         expected["chrf"] = sacrebleu.corpus_chrf(predictions, [*zip(*references, strict=True)]).score
         found = all_scores(references, predictions)
         assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_many_rows_are_scored_in_another_process_to_the_same_figures(monkeypatch):
+    rows = rows_of("news/test.jsonl.gz", 20)
+
+    def found():
+        examples = Examples(range(20), [row["text"] for row in rows], [[row["title"]] for row in rows])
+        return figures([examples.baseline(name, 0) for name in ("lead1", "lead3")])
+
+    expected = found()
+    monkeypatch.setattr("t5x_ru.evaluation.comparison._LEAST_SHARED_ROWS", 20)
+    assert found() == expected
 
 
 def test_an_empty_prediction_scores_0_and_is_reported(caplog):

@@ -18,7 +18,7 @@ from t5x_ru.io import locking
 import tiny
 from object_store import ObjectStore
 from real import path_of
-from runs import QUICK, assert_same_run, finish, two_hosts
+from runs import QUICK, assert_same_run, finish, logged, two_hosts
 
 
 @pytest.fixture(scope="module")
@@ -110,12 +110,18 @@ def test_a_bucket_that_does_not_exist_is_named(cloud, token_cache):
 
 
 @pytest.mark.slow
-def test_two_hosts_share_a_run_through_a_bucket(cloud, routes, arguments):
+def test_two_hosts_share_a_run_through_a_bucket(cloud, routes, arguments, store, token_cache, tmp_path):
     remote = [*arguments, "--data", "gs://bucket/tokens", "--out", "gs://bucket/runs/two"]
     with two_hosts(
         *remote, "--steps", 5, "--gin.MESH={'fsdp': 4}", "--gin.EVAL_PERIOD=5", **routes
     ) as children:
         finish(children)
+    with two_hosts(
+        *arguments, "--data", token_cache, "--out", tmp_path, "--steps", 5, "--gin.MESH={'fsdp': 4}"
+    ) as children:
+        finish(children)
+    lines = map(json.loads, store.files("runs/two/")["metrics.jsonl"].splitlines())
+    assert {line["step"]: line["loss"] for line in lines if "loss" in line} == logged(tmp_path) != {}
     assert "Resuming after step 5" in cloud(*remote, "--steps", 6).err
 
 

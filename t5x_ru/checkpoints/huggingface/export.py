@@ -1,11 +1,14 @@
 """Writes a model as a folder that transformers opens, without PyTorch."""
 
+import collections
 import contextlib
 import dataclasses
 import importlib.resources
 import logging
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import jinja2
 import numpy as np
@@ -14,20 +17,22 @@ from jaxtyping import Float
 from t5x_ru.checkpoints.huggingface.families import format_of_model, write_config
 from t5x_ru.checkpoints.huggingface.loading import open_hub_folder
 from t5x_ru.checkpoints.huggingface.model_files import CONFIG_FILE, GENERATION_FILE
-from t5x_ru.checkpoints.huggingface.tensors import SHARD_BYTES, write_tensors
+from t5x_ru.checkpoints.huggingface.tensors import SHARD_BYTES, checksum, open_tensors, write_tensors
 from t5x_ru.checkpoints.huggingface.weight_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILES,
     PYTORCH_FILES,
     SAFETENSORS_FILES,
 )
-from t5x_ru.checkpoints.huggingface.weights import their_tensors
+from t5x_ru.checkpoints.huggingface.weights import tensor_shapes, their_tensors
+from t5x_ru.checkpoints.lazy_parameters import LazyParameters
 from t5x_ru.checkpoints.saved_model import SavedModel
 from t5x_ru.data.batch import Lengths, make_batch
 from t5x_ru.decoding.options import resolve_options
 from t5x_ru.errors import UserError, require_choice
 from t5x_ru.io.storage import is_vacant, read_json, staged_folder, write_file, write_json
 from t5x_ru.methods.scoring import score_batch
+from t5x_ru.models.config import ModelConfig
 from t5x_ru.models.interface import Parameters
 from t5x_ru.models.parameters import assemble, count_parameters, parameter_shapes
 from t5x_ru.ops.compute import Compute
@@ -38,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _PROBE = "Указ № 5: «ёлки» Щукина…\nThe bridge is open 🎉", "Мост открыт.\nAt last"
 _TOLERANCE = 1e-4
+_MOST_PROBED_PARAMETERS = 650_000_000  # scoring a sample takes the whole model in memory
 _CARD_FILE = "README.md"
 _OWN_FILES = (
     *SAFETENSORS_FILES,
@@ -49,6 +55,13 @@ _OWN_FILES = (
     _CARD_FILE,
 )
 MODEL_FILES = (*_OWN_FILES, *PYTORCH_FILES, *tokenizer_files.FILES)
+
+
+class _Expected(NamedTuple):
+    """This is what an export must give when it is read back."""
+
+    checksums: dict[str, int]  # of its tensors
+    scores: Float[np.ndarray, "target"] | None  # of a sample
 
 
 def export(
@@ -137,10 +150,10 @@ def _write(saved: SavedModel, folder: Path, shard_bytes: int) -> str:
     failure = f"The export of {saved.name} does not read back the same, and is discarded; check the disk."
     try:
         copy = open_hub_folder(folder, "the export")
-        found = _probe(copy, copy.read_parameters(parameter_shapes(copy.config, host_mesh())))
+        is_same = _reads_back(copy, folder, expected, saved.dtype)
     except UserError as error:
         raise UserError(f"{failure} ({error})") from None
-    if _behaviour(copy) != _behaviour(saved) or not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
+    if _behaviour(copy) != _behaviour(saved) or not is_same:
         raise UserError(failure)
     return saved.name
 
@@ -167,27 +180,28 @@ def _differences(saved: SavedModel) -> list[str]:
     return found
 
 
-def _write_weights(
-    saved: SavedModel, folder: Path, shard_bytes: int
-) -> tuple[SavedModel, Float[np.ndarray, "target"]]:
-    """Writes them with `config.json`. Returns the model that was read, and what they must score a sample."""
-    family = format_of_model(saved.config, saved.missing_module)
-    saved, parameters = saved.load(host_mesh())
-    expected = _probe(saved, parameters)
-    if not np.isfinite(expected).all():
-        raise UserError(f"{saved.name} gives scores that are not finite; export an earlier checkpoint.")
-    config, parameters = family.for_export(saved.config, parameters)
-    if saved.dtype != "float32":
-        for name, value in parameters.items():
-            parameters[name] = value.astype(saved.dtype).astype("float32")
-        exact, expected = expected, _probe(dataclasses.replace(saved, config=config), parameters)
-        if drift := np.abs(expected - exact).max():
-            log.info("Rounding to %s moves a sample's log-probabilities by up to %.2g.", saved.dtype, drift)
-    weights = family.weight_map(config)
-    fillers = {name: np.zeros(shape) for name, shape in weights.fillers.items()}
-    tensors = dict(their_tensors(parameters, weights, config))
-    copies = {name: tensors[source] for name, source in weights.copies.items()}
-    write_tensors(folder, tensors | copies | fillers, saved.dtype, shard_bytes)
+def _write_weights(saved: SavedModel, folder: Path, shard_bytes: int) -> tuple[SavedModel, _Expected]:
+    """Writes them with `config.json`, a tensor at a time. Also returns the model that was read."""
+    family, is_small = format_of_model(saved.config, saved.missing_module), _is_probed(saved)
+    # This reading finds any damage before a file is written, and keeps only a small model.
+    saved, kept = saved.load(host_mesh()) if is_small else (saved.verified(), None)
+    stored: Any = kept or collections.ChainMap({}, cast(Any, LazyParameters(saved)))
+    config, parameters = family.for_export(saved.config, stored)
+    scores = _expected_scores(saved, stored, config, parameters) if is_small else None
+    weights, checksums = family.weight_map(config), dict[str, int]()
+    shapes = tensor_shapes(weights, config)
+    shapes |= {name: shapes[source] for name, source in weights.copies.items()} | weights.fillers
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in their_tensors(parameters, weights, config):
+            checksums[name] = _rounded_checksum(tensor, saved.dtype)
+            yield from (
+                (own, tensor)
+                for own in [name, *(copy for copy in weights.copies if weights.copies[copy] == name)]
+            )
+        yield from ((name, np.zeros(shape)) for name, shape in weights.fillers.items())
+
+    write_tensors(folder, shapes, tensors(), saved.dtype, shard_bytes)
     settings = write_config(config, saved.missing_module) | {
         "bos_token_id": saved.vocabulary.token_id(saved.vocabulary.roles.get("bos_token", "")),
         "tokenizer_class": saved.vocabulary.transformers_class,
@@ -201,7 +215,42 @@ def _write_weights(
         },
     }
     write_json(folder / CONFIG_FILE, settings)
-    return saved, expected
+    return saved, _Expected(checksums, scores)
+
+
+def _is_probed(saved: SavedModel) -> bool:
+    return count_parameters(saved.config) <= _MOST_PROBED_PARAMETERS
+
+
+def _rounded_checksum(tensor: np.ndarray, dtype: str) -> int:
+    return checksum(np.ascontiguousarray(tensor, dtype))
+
+
+def _expected_scores(
+    saved: SavedModel, stored: Parameters, config: ModelConfig, exported: Parameters
+) -> Float[np.ndarray, "target"]:
+    """Returns what the export must score a sample: the model's own scores, unless it is rounded."""
+    exact = _probe(saved, stored)
+    if not np.isfinite(exact).all():
+        raise UserError(f"{saved.name} gives scores that are not finite; export an earlier checkpoint.")
+    if saved.dtype == "float32":
+        return exact
+    for name, value in exported.items():
+        exported[name] = value.astype(saved.dtype).astype("float32")
+    rounded = _probe(dataclasses.replace(saved, config=config), exported)
+    if drift := np.abs(rounded - exact).max():
+        log.info("Rounding to %s moves a sample's log-probabilities by up to %.2g.", saved.dtype, drift)
+    return rounded
+
+
+def _reads_back(copy: SavedModel, folder: Path, expected: _Expected, dtype: str) -> bool:
+    found = open_tensors(folder)
+    if any(_rounded_checksum(found[name].read(), dtype) != own for name, own in expected.checksums.items()):
+        return False
+    if expected.scores is None:
+        return True
+    scores = _probe(copy, copy.read_parameters(parameter_shapes(copy.config, host_mesh())))
+    return np.allclose(scores, expected.scores, rtol=0, atol=_TOLERANCE)
 
 
 def _probe(saved: SavedModel, parameters: Parameters) -> Float[np.ndarray, "target"]:

@@ -1,9 +1,10 @@
-"""The weight files of a Hugging Face folder, read a tensor at a time and written a shard at a time."""
+"""The weight files of a Hugging Face folder, read and written a tensor at a time."""
 
 import functools
 import json
+import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import google_crc32c
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from t5x_ru.checkpoints.huggingface.weight_files import (
     SAFETENSORS_FILES,
@@ -50,33 +50,46 @@ def open_file(path: Path) -> Tensors:
     return tensors
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray], dtype: str, shard_bytes: int) -> None:
+def write_tensors(
+    folder: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Iterable[tuple[str, np.ndarray]],
+    dtype: str,
+    shard_bytes: int,
+) -> None:
     """Writes one safetensors file, or several of at most `shard_bytes` (or one larger tensor) with an index.
 
+    The library would take a whole file's tensors at once. Here each is written as it comes, in any order.
     Each file's metadata holds the checksums of its tensors.
     """
-    shards: list[list[str]] = []
-    sizes, capacity = {name: tensor.size * np.dtype(dtype).itemsize for name, tensor in tensors.items()}, 0
+    shards: list[dict[str, Any]] = []
+    sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, shape in shapes.items()}
+    kind, filled = {ours: theirs for theirs, ours in _TYPES.items()}[dtype], shard_bytes
     for name, size in sizes.items():
-        if size > capacity:
-            shards.append([])
-            capacity = shard_bytes
-        shards[-1].append(name)
-        capacity -= size
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        several = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        file = several if len(shards) > 1 else SAFETENSORS_FILES.single
-        arrays = {name: np.ascontiguousarray(tensors[name], dtype) for name in names}
-        checksums = json.dumps({name: _checksum(array) for name, array in arrays.items()})
-        try:
-            safetensors.numpy.save_file(
-                arrays, folder / file, metadata={"format": "pt", _CHECKSUMS: checksums}
-            )
-        except safetensors.SafetensorError as error:  # the library wraps the system's error
-            raise OSError(str(error).rpartition(": ")[2]) from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
-        files |= dict.fromkeys(names, file)
+        if filled + size > shard_bytes:
+            shards, filled = [*shards, {}], 0
+        shards[-1][name] = {
+            "dtype": kind,
+            "shape": shapes[name],
+            "data_offsets": [filled, filled := filled + size],
+        }
+    several = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    entries = dict(zip(several if len(shards) > 1 else [SAFETENSORS_FILES.single], shards, strict=True))
+    files, checksums = {name: file for file in entries for name in entries[file]}, dict.fromkeys(shapes, 0)
+    starts = {file: len(_header(own, checksums)) for file, own in entries.items()}
+
+    def write(file: str, place: int, content: Any) -> None:
+        (folder / file).touch()
+        with (folder / file).open("r+b") as stream:
+            stream.seek(place)
+            stream.write(content)
+
+    for name, tensor in tensors:
+        array, file = np.ascontiguousarray(tensor, dtype), files[name]
+        write(file, starts[file] + entries[file][name]["data_offsets"][0], array.reshape(-1).view(np.uint8))
+        checksums[name] = checksum(array)
+    for file, own in entries.items():
+        write(file, 0, _header(own, checksums))
     if len(shards) > 1:
         write_json(
             folder / SAFETENSORS_FILES.shard_index,
@@ -84,7 +97,15 @@ def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray], dtype: str, s
         )
 
 
-def _checksum(array: np.ndarray) -> int:
+def _header(entries: dict[str, Any], checksums: Mapping[str, int]) -> bytes:
+    """Returns what comes before a safetensors file's tensors. Its length does not depend on the checksums."""
+    own = ", ".join(f"{json.dumps(name)}: {checksums[name]:10}" for name in entries)
+    content = json.dumps({"__metadata__": {"format": "pt", _CHECKSUMS: f"{{{own}}}"}} | entries).encode()
+    content += b" " * (-len(content) % 8)
+    return len(content).to_bytes(8, "little") + content
+
+
+def checksum(array: np.ndarray) -> int:
     data = array.reshape(-1).view(np.uint8)
     data.flags.writeable = False  # the library takes no other buffer without a copy
     return google_crc32c.value(data)
@@ -114,7 +135,7 @@ def _safetensors(path: Path) -> NamedTensors:
             if (kind := file.get_slice(name).get_dtype()) not in _TYPES:
                 raise _quantized(path, name, kind)
             array = file.get_tensor(name)
-        if name in checksums and _checksum(array) != checksums[name]:
+        if name in checksums and checksum(array) != checksums[name]:
             raise _damaged(path, f"{name} fails its checksum")
         return array.astype(np.float32, copy=False)
 

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from t5x_ru.checkpoints.huggingface.families import format_of_model
+from t5x_ru.checkpoints.lazy_parameters import LazyParameters
 from t5x_ru.checkpoints.saved_model import SavedModel
 from t5x_ru.errors import UserError
 from t5x_ru.models.interface import Parameters
 from t5x_ru.models.parameters import Shapes, vocabulary_tables
-from t5x_ru.parallel.sharding import host_mesh
 from t5x_ru.text.tokenizers.trimming import choose_pieces, keep_pieces
 
 
@@ -35,19 +35,23 @@ def trim(saved: SavedModel, texts: Iterable[str], size: int) -> SavedModel:
     for options in saved.decoding, saved.preset:
         _map_ids(options, needed.append)
     kept = choose_pieces(vocabulary, texts, size, needed)
+    saved = saved.verified()
     new_id = {old: new for new, old in enumerate(kept)}
     rows = [index for index in kept if index < config.vocab_size]  # some last special tokens have none
     moved: dict[str, Any] = {name: new_id[old] for name, old in special.items()}
     trimmed = dataclasses.replace(config, vocab_size=len(rows), **moved)
 
-    def cut(name: str, read: Callable[[str], jax.Array]) -> Any:
-        if name not in vocabulary_tables(config):
-            return read(name)
-        return np.pad(np.asarray(read(name))[rows], ((0, trimmed.padded_vocab_size - len(rows)), (0, 0)))
-
     def read_parameters(shapes: Shapes) -> Parameters:
-        parameters = saved.load(host_mesh(), cut)[1]
-        return {name: jax.device_put(parameters[name], shapes[name].sharding) for name in shapes}
+        whole, padding = LazyParameters(saved), ((0, trimmed.padded_vocab_size - len(rows)), (0, 0))
+        return {
+            name: jax.device_put(
+                np.pad(np.asarray(whole[name])[rows], padding)
+                if name in vocabulary_tables(config)
+                else whole[name],
+                shape.sharding,
+            )
+            for name, shape in shapes.items()
+        }
 
     return dataclasses.replace(
         saved,

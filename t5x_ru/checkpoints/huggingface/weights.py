@@ -73,13 +73,16 @@ def read_parameters(tensors: Tensors, weights: WeightMap, shapes: Shapes) -> Par
 def their_tensors(
     parameters: Mapping[str, Values | jax.Array], weights: WeightMap, config: ModelConfig
 ) -> Iterator[tuple[str, Values]]:
-    """Returns our parameters, under the names and in the shapes that transformers gives them."""
+    """Streams our parameters, under the names and in the shapes that transformers gives them."""
     parts: dict[str, dict[int, Values]] = {}
     for name in filter(weights.stores, parameters):
         whole = np.asarray(parameters[name])
         for layer, part in enumerate(whole if is_stacked(name) else [whole]):
             rows = part[: config.vocab_size] if name in vocabulary_tables(config) else part
-            own = parts.setdefault(weights.names[name].format(layer), {})
-            own[weights.fused_qkv.get(name, 0)] = weights.transpose(name, rows)
-    for name, own in parts.items():
-        yield name, own[0] if len(own) == 1 else np.concatenate([own[index] for index in range(3)], axis=-1)
+            theirs, tensor = weights.names[name].format(layer), weights.transpose(name, rows)
+            if name not in weights.fused_qkv:
+                yield theirs, tensor
+                continue
+            parts.setdefault(theirs, {})[weights.fused_qkv[name]] = tensor
+            if len(own := parts[theirs]) == 3:
+                yield theirs, np.concatenate([own.pop(index) for index in range(3)], axis=-1)

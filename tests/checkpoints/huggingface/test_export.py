@@ -1,3 +1,5 @@
+import dataclasses
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from t5x_ru import Summarizer
 from t5x_ru.checkpoints.huggingface.export import export
+from t5x_ru.checkpoints.loading import open_model
 from t5x_ru.checkpoints.saved_model import SavedModel
 from t5x_ru.models.parameters import initialize
 
@@ -76,6 +79,25 @@ def test_every_kind_of_head_means_the_same_in_transformers(vocabulary, tmp_path,
     np.testing.assert_allclose(
         found, logits.log_softmax(-1).gather(-1, labels[..., None]).flatten(), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_model_goes_a_parameter_at_a_time_into_the_same_files(
+    trained_run, tmp_path, monkeypatch, dtype
+):
+    export(saved := open_model(trained_run), tmp_path / "whole", dtype=dtype, shard_bytes=50_000)
+    monkeypatch.setattr("t5x_ru.checkpoints.huggingface.export._MOST_PROBED_PARAMETERS", 0)
+    held, most = weakref.WeakValueDictionary(), []
+
+    def read(shapes):
+        held.update(found := saved.read_parameters(shapes))
+        most.append(len(held))
+        return found
+
+    export(
+        dataclasses.replace(saved, read_parameters=read), tmp_path / "parts", dtype=dtype, shard_bytes=50_000
+    )
+    assert tiny.contents(tmp_path / "parts") == tiny.contents(tmp_path / "whole") and max(most) <= 2
 
 
 def test_a_folder_is_overwritten_only_when_asked_and_keeps_other_files(cli, trained_run, tmp_path):

@@ -11,6 +11,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from t5x_ru import Summarizer, UserError
 from t5x_ru.checkpoints.huggingface.export import export
+from t5x_ru.checkpoints.huggingface.tensors import write_tensors
 from t5x_ru.checkpoints.loading import open_model
 from t5x_ru.models import bart
 from t5x_ru.models.registry import FAMILIES
@@ -136,18 +137,14 @@ def test_a_sharded_bfloat16_export_opens_in_transformers(folder, tmp_path):
         assert torch.equal(tensor, source.get_parameter(name).bfloat16()), name
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
-def test_an_export_that_reads_back_wrong_is_discarded(folder, tmp_path, monkeypatch, has_checksums):
-    honest = safetensors.numpy.save_file
+@pytest.mark.parametrize("most_probed", [0, 10**9])
+def test_an_export_that_reads_back_wrong_is_discarded(folder, tmp_path, monkeypatch, most_probed):
+    def faulty(out, shapes, tensors, *rest):
+        changed = ((name, tensor * (name != "model.encoder.layers.1.fc1.bias")) for name, tensor in tensors)
+        write_tensors(out, shapes, changed, *rest)
 
-    def faulty(tensors, *where, **how):
-        honest(
-            tensors | {"model.encoder.layers.1.fc1.bias": 0 * tensors["model.encoder.layers.1.fc1.bias"]},
-            *where,
-            **how if has_checksums else {},
-        )
-
-    monkeypatch.setattr(safetensors.numpy, "save_file", faulty)
+    monkeypatch.setattr("t5x_ru.checkpoints.huggingface.export.write_tensors", faulty)
+    monkeypatch.setattr("t5x_ru.checkpoints.huggingface.export._MOST_PROBED_PARAMETERS", most_probed)
     with pytest.raises(UserError, match="does not read back the same"):
         export(open_model(folder), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
