@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import regex
 from razdel.segmenters import sokr
-from razdel.segmenters.sentenize import DELIMITER, SentSegmenter, SentSplit, SentSplitter
+from razdel.segmenters.sentenize import DELIMITERS, SentSegmenter, SentSplit, SentSplitter
 
 # razdel slows down more than linearly on a long line without sentence ends, so it gets pieces of one.
 _LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{1,20000}")
@@ -13,7 +13,9 @@ _LINE = re.compile(r"[^\n]{1,20000}(?=\n|$)|[^\n]{1,20000}(?<=[.!?])(?= )|[^\n]{
 _END = r"""(?<!тыс)(?<!млн)(?<!млрд)(?<!трлн)(?<!\bкв)(?<!прим)(?:\.["'»”’)\]]*\s+[-–—]|[.!?…]["'»”’)\]]*)"""
 _OPENING = re.compile(_END + r"""\s+["'«„“(\[]*\w|(?<![\w'’/-])\w(?=\.)""")
 _CAPITALIZED = regex.compile(r"\b\p{Lu}\p{Ll}")  # which США and NUM are not
-_LAST_WORD = re.compile(r" ([а-яё]{2,})\Z|\A([а-яё]{10})\Z")  # of the ten characters that razdel looks at
+# razdel's marks and smileys, in a pattern that starts with a set of characters, and so is quick to search.
+_DELIMITER = rf"([=:{re.escape(DELIMITERS)}](?:(?<=[=:;])-?[)(]{{1,3}}|(?<![=:])))"
+_LAST_WORD = re.compile(r" ([А-яЁё]{2,})\Z|\A([А-яЁё]{10})\Z")  # of the ten characters that razdel looks at
 _FIRST_WORD = re.compile(r"\s[А-ЯЁ]")
 _ABBREVIATIONS = {*sokr.SOKRS, *sokr.HEAD_SOKRS, *sokr.INITIALS, *(pair[0] for pair in sokr.PAIR_SOKRS)}
 
@@ -23,12 +25,15 @@ class _Segmenter(SentSegmenter):
 
     def __init__(self) -> None:
         # It never ends a sentence without a space, or before a word in small letters.
-        super().__init__(SentSplitter(DELIMITER + r"(?=\s)(?!\s+[a-zа-яё]+(?![^\W\d]))"))
+        super().__init__(SentSplitter(_DELIMITER + r"(?=\s)(?!\s+[a-zа-яё]+(?![^\W\d]))"))
 
     def join(self, split: SentSplit) -> bool:
-        word = split.delimiter == "." and _FIRST_WORD.match(split.right) and _LAST_WORD.search(split.left)
-        is_plain_end = word and (word[1] or word[2]) not in _ABBREVIATIONS
-        return not is_plain_end and bool(super().join(split))
+        if _FIRST_WORD.match(split.right):
+            word = split.delimiter == "." and _LAST_WORD.search(split.left)
+            is_plain = word and (word[1] or word[2]).lower() not in _ABBREVIATIONS
+            if is_plain or (split.delimiter in "!?…" and split.left.strip()):
+                return False
+        return bool(super().join(split))
 
 
 _sentenize = _Segmenter()

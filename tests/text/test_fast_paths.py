@@ -49,7 +49,7 @@ def test_a_tokenizer_that_normalizes_is_left_to_its_own_library(stand_in, family
 
 
 def test_sentences_end_where_razdel_ends_them(news):
-    for text in *random_texts(5000, [". Он", " мост. Он"]), *news:
+    for text in *random_texts(5000, [". Он", " мост. Он", "! Он", " Им. Он", "=", ";-)"]), *news:
         assert [*sentences._spans(text)] == [(one.start, one.stop) for one in razdel.sentenize(text)]
 
 

@@ -4,7 +4,9 @@ That holds for what `vocab train` makes: a unigram model that changes no charact
 without rounding in either library.
 """
 
+import functools
 import itertools
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -66,7 +68,10 @@ class SentencePieceEncoder:
         parts = [self._parts(text) for text in texts]
         alone = os.environ.get("TOKENIZERS_PARALLELISM") == "false"
         encoded = iter(self._processor.encode([*itertools.chain(*parts)], num_threads=1 if alone else -1))
-        return [[*itertools.chain(*itertools.islice(encoded, len(own)))] if own else None for own in parts]
+        return [
+            functools.reduce(operator.iadd, itertools.islice(encoded, len(own))) if own else None
+            for own in parts
+        ]
 
     def starts(self, ids: Int[np.ndarray, "tokens"]) -> Int[np.ndarray, "tokens"]:
         """Returns where each token starts in its text. All the bytes of a run start with the first."""
