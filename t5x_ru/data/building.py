@@ -134,6 +134,7 @@ def link_shards(folder: Path, recipe: Recipe, others: Iterable[Path]) -> None:
                 for entry in entries if _is_done(entries) and not _finished_shards(folder, file) else ():
                     for suffix in *entry["bytes"], "json":
                         os.link(other / f"{entry['name']}.{suffix}", folder / f"{entry['name']}.{suffix}")
+    _discard_damaged(folder, recipe.files, recipe)
 
 
 def _claim(folder: Path, recipe: Recipe) -> None:
