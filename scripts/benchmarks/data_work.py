@@ -50,8 +50,12 @@ def rows(folder: Path, name: str) -> Work:
 
 def windows(folder: Path) -> Work:
     """Reads every 50th row of two epochs, and so passes through each of their shuffling windows."""
-    stream = _stream(folder, "denoising")
-    return lambda: sum(bool(stream.row(position)) for position in range(0, 2 * stream.rows_per_epoch, 50))
+
+    def read() -> int:
+        stream = _stream(folder, "denoising")  # which packs the first window
+        return sum(bool(stream.row(position)) for position in range(0, 2 * stream.rows_per_epoch, 50))
+
+    return read
 
 
 def loader(folder: Path, workers: str) -> Work:
