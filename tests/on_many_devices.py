@@ -137,11 +137,11 @@ def staged(shape):
         Runner(assemble(config, parameters), mesh, Compute()),
         DecodingOptions(do_sample=True, max_new_tokens=16),
     )
-    inputs, kept, keep = tiny.sequences(0, 16, 20, 6), [], programs.keep
+    inputs, kept, keep = tiny.sequences(0, 16, 20, 6), [], programs.select_rows
     found = [model.generate(inputs, options)]
     runner._ACCELERATOR_LONG_WORK, runner._CAPACITY_GRAIN, runner._FEWEST_SEQUENCES = 0, 8, 2
     model._capacities.clear()
-    programs.keep = lambda state, rows: kept.append(len(rows)) or keep(state, rows)
+    programs.select_rows = lambda state, rows: kept.append(len(rows)) or keep(state, rows)
     found.append(model.generate(inputs, options, batch_size=8))
     return [[best.tokens for (best,) in one] for one in found], kept
 

@@ -95,7 +95,9 @@ def run(options: argparse.Namespace) -> None:
         _print_pairs(figures)
         _print_flags(figures)
         if options.boilerplate:
-            print(f"\n{figures['boilerplate_lines']:,} lines are in {options.boilerplate} or more texts.")
+            print(f"\nLines in {options.boilerplate} or more texts: {figures['boilerplate_lines']:,}")
+    if 2 * figures["to_remove"] > figures["splits"].get("train", {}).get("rows", 0):
+        log.warning("Most of the training rows would go; read some of them before you train on the rest.")
     if figures["to_remove"] and not out:
         log.info("--out DIR writes a copy of the data without %d of its training rows.", figures["to_remove"])
 
@@ -121,11 +123,11 @@ def _print_pairs(figures: dict[str, Any]) -> None:
 
 def _print_flags(figures: dict[str, Any]) -> None:
     for flag, meaning in (
-        ("short_text", "have a text that is no longer than their summary"),
-        ("other_language", f"are in another language than {figures['language']}"),
+        ("short_text", "Rows whose text is no longer than their summary"),
+        ("other_language", f"Rows in another language than {figures['language']}"),
     ):
         if count := sum(split["flagged"][flag] for split in figures["splits"].values()):
-            print(f"\n{count:,} rows {meaning}:", *map(_side, figures["flagged"][flag]), sep="\n")
+            print(f"\n{meaning}: {count:,}", *map(_side, figures["flagged"][flag]), sep="\n")
 
 
 def _side(side: dict[str, Any]) -> str:

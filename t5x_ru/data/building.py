@@ -150,7 +150,10 @@ def _claim(folder: Path, recipe: Recipe) -> None:
     fewer, more = sorted([theirs.get("files", {}), ours["files"]], key=len)
     if not (fewer and fewer.items() <= more.items()):
         raise UserError(f"{folder} is a cache of other data, or with other settings; choose a new folder.")
-    log.info("%s keeps its shards, and will now be a cache of %d files.", folder, len(recipe.files))
+    log.warning(
+        "%s keeps its shards, and now holds other files. To resume a run on it, repeat the earlier command.",
+        folder,
+    )
     (folder / MANIFEST_FILE).unlink(missing_ok=True)
     write_json(folder / RECIPE_FILE, ours | {"files": more})
 
@@ -174,8 +177,8 @@ def _finished_shards(folder: Path, file: SourceFile) -> list[dict[str, Any]]:
 
 def _discard_damaged(folder: Path, files: Sequence[SourceFile], recipe: Recipe) -> None:
     """Makes each damaged shard count as unfinished, with the later shards of its file."""
-    sizes = file_sizes(folder)
-    for entries in _survey(folder, files):
+    finished, sizes = _survey(folder, files), file_sizes(folder)  # in this order, as another may be building
+    for entries in finished:
         for index, entry in enumerate(entries):
             try:
                 (shard := StoredShard(folder, entry, recipe.vocabulary.size)).require_sizes(sizes)
@@ -198,7 +201,7 @@ def _is_done(shards: list[dict[str, Any]]) -> bool:
 
 
 def _build_on_worker(folder: Path, recipe: Recipe, files: Sequence[SourceFile], number: int) -> None:
-    """A runner has a worker for each core."""
+    """Builds one file on one core, since a runner has a worker for each."""
     _build_file(
         folder,
         files[number],

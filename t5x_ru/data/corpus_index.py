@@ -10,12 +10,12 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Int, UInt32, UInt64
 
 from t5x_ru.data import cleaning, minhash
 from t5x_ru.data.sources import RowFile
@@ -56,12 +56,25 @@ class CorpusIndex:
 
     @classmethod
     def build(
-        cls, files: Sequence[RowFile], layout: TableLayout, width: int, folder: Path, workers: Workers
+        cls,
+        files: Sequence[RowFile],
+        layout: TableLayout,
+        width: int,
+        folder: Path,
+        workers: Workers,
+        ignored: Set[bytes] = frozenset(),
     ) -> "CorpusIndex":
+        """Reads the files, less the lines whose hashes are `ignored`."""
+
         def index_file(number: int) -> None:
             rows, counts = files[number].rows(), list[int]()
             while count := _write_segment(
-                itertools.islice(rows, _SEGMENT_ROWS), layout, width, folder, f"{number}-{len(counts)}"
+                itertools.islice(rows, _SEGMENT_ROWS),
+                layout,
+                width,
+                ignored,
+                folder,
+                f"{number}-{len(counts)}",
             ):
                 counts.append(count)
             write_json(folder / f"{number}.json", {"rows": counts})
@@ -85,13 +98,13 @@ class CorpusIndex:
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([_entries(segment)[name].copy() for segment in self.segments])
 
-    def band(self, number: int) -> UInt32[np.ndarray, "rows"]:
+    def band(self, number: int) -> UInt64[np.ndarray, "rows"]:
         """Returns each row's key in a band, which is 0 if it has no words."""
         parts = (
-            read_range(f"{one.stem}.keys", 4 * one.rows * number, 4 * one.rows * (number + 1))
+            read_range(f"{one.stem}.keys", 8 * one.rows * number, 8 * one.rows * (number + 1))
             for one in self.segments
         )
-        return np.frombuffer(b"".join(parts), "<u4")
+        return np.frombuffer(b"".join(parts), "<u8")
 
     def lines(self) -> Iterator[tuple[Int[np.ndarray, "lines"], Int[np.ndarray, "lines"]]]:
         """Streams the hashes of the distinct lines of each row, with the row of each."""
@@ -124,23 +137,26 @@ def _entries(segment: Segment, start: int = 0, stop: int | None = None) -> np.nd
     return np.frombuffer(content, ENTRY)
 
 
-def _write_segment(rows: Iterable[Row], layout: TableLayout, width: int, folder: Path, stem: str) -> int:
+def _write_segment(
+    rows: Iterable[Row], layout: TableLayout, width: int, ignored: Set[bytes], folder: Path, stem: str
+) -> int:
     """Returns how many rows it took."""
-    keys, ends, entries = array.array("I"), [0] * len(_RAGGED), list[Any]()
+    keys, ends, entries = array.array("Q"), [0] * len(_RAGGED), list[Any]()
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context((folder / f"{stem}.{name}").open("wb")) for name in _RAGGED]
         for row in rows:
             text, summaries = row.text(layout.source_field), row.references(layout.target_field)
-            runs, side = minhash.shingles(text), [row.place, " ".join(text[:_EXCERPT].split())]
-            keys.frombytes(((minhash.band_keys(runs, width) | 1) * np.uint32(len(runs) > 0)).tobytes())
+            text = cleaning.without_lines(text, ignored) if ignored else text
+            hashed, side = minhash.shingles(text), [row.place, " ".join(text[:_EXCERPT].split())]
+            keys.frombytes(((minhash.band_keys(hashed, width) | 1) * np.uint64(len(hashed) > 0)).tobytes())
             lines = b"".join({cleaning.hash_line(line) for line in text.split("\n")} - {b""})
-            for number, content in enumerate((runs.tobytes(), lines, json.dumps(side).encode())):
+            for number, content in enumerate((hashed.tobytes(), lines, json.dumps(side).encode())):
                 files[number].write(content)
                 ends[number] += len(content)
             entries.append(
                 (*ends, bool(summaries), cleaning.is_short(text, summaries), cleaning.language_of(text))
             )
     (folder / f"{stem}.entries").write_bytes(np.array(entries, ENTRY).tobytes())
-    by_band = np.frombuffer(keys, np.uint32).reshape(-1, minhash.count_bands(width)).T
-    (folder / f"{stem}.keys").write_bytes(by_band.astype("<u4").tobytes())
+    by_band = np.frombuffer(keys, np.uint64).reshape(-1, minhash.count_bands(width)).T
+    (folder / f"{stem}.keys").write_bytes(by_band.astype("<u8").tobytes())
     return len(entries)

@@ -36,7 +36,7 @@ class CleaningOptions:
 
 
 class Deduplication:
-    """It reads the corpus once, and keeps what it learns in `folder`, which all the workers must see."""
+    """This finds a corpus's boilerplate, unfit rows and near-duplicates. All workers must see `folder`."""
 
     def __init__(
         self,
@@ -50,17 +50,22 @@ class Deduplication:
         self._splits = list(dict.fromkeys(file.split for file in files))
         # Held-out documents go first, so that a training one is compared with them however large its family.
         files = sorted(files, key=lambda file: file.split == TRAIN)
-        self.index = CorpusIndex.build(files, layout, minhash.band_width(options.threshold), folder, workers)
+        read = functools.partial(
+            CorpusIndex.build, files, layout, minhash.band_width(options.threshold), folder, workers
+        )
+        self.index = read()
         if not len(self.index):
             raise UserError("The data has no rows; check the file.")
-        self._training = self.index.rows_of(TRAIN)
+        self._training, self.dropped = self.index.rows_of(TRAIN), np.zeros(len(self.index), bool)
+        self.boilerplate = self._find_boilerplate(options.boilerplate) if options.boilerplate else set()
+        if self.boilerplate:  # it would make unlike texts alike, and hide the likeness of others
+            had_words, self.index = self.index.band(0) > 0, read(self.boilerplate)
+            self.dropped = had_words & (self.index.band(0) == 0)
         self.language, self.flags = self._flag()
-        self.dropped = np.zeros(len(self.index), bool)
         if options.drop_flagged:
             self.dropped[np.concatenate(list(self.flags.values()))] = True
-            self.dropped[: self._training.start if self._training else None] = False
+        self.dropped[: self._training.start if self._training else None] = False
         self.pairs = self._drop_near_duplicates()
-        self.boilerplate = self._find_boilerplate(options.boilerplate) if options.boilerplate else set()
 
     def figures(self, most: int | None = None) -> dict[str, Any]:
         """Returns what `data dedup --json` prints, with at most so many pairs and rows of each kind."""
@@ -70,7 +75,7 @@ class Deduplication:
         shown = np.sort(np.concatenate([np.flatnonzero(within)[:most], np.flatnonzero(~within)[:most]]))
         both_ways, side = np.concatenate([pairs, pairs[:, ::-1]]), functools.cache(self.index.side)
 
-        def twins(own: range, other: range) -> int:
+        def count_duplicated(own: range, other: range) -> int:
             return len(
                 np.unique(both_ways[_inside(both_ways[:, 0], own) & _inside(both_ways[:, 1], other), 0])
             )
@@ -90,7 +95,7 @@ class Deduplication:
             "splits": {
                 name: {
                     "rows": len(own),
-                    "with_twin_in": {other: twins(own, ranges[other]) for other in ranges},
+                    "with_twin_in": {other: count_duplicated(own, ranges[other]) for other in ranges},
                     "flagged": {flag: int(_inside(rows, own).sum()) for flag, rows in self.flags.items()},
                 }
                 for name, own in ranges.items()
@@ -163,12 +168,10 @@ class Deduplication:
             pairs = closest_first([*pairs, *more])
 
     def _find_boilerplate(self, least: int) -> set[bytes]:
-        """Returns the hashes of the lines that so many of the training rows that stay have."""
-        index, folder, counted = (
-            self.index,
-            self._folder,
-            ~self.dropped & _inside(np.arange(len(self.index)), self._training),
-        )
+        """Returns the hashes of the lines that so many training texts have. Exact copies count once."""
+        index, folder, counted = self.index, self._folder, np.zeros(len(self.index), bool)
+        first, stop = self._training.start, self._training.stop
+        counted[first + np.unique(index.band(0)[first:stop], return_index=True)[1]] = True
         parts = 1 + sum(len(hashes) for hashes, _ in index.lines()) // _LINES_AT_ONCE
 
         def count(part: int) -> None:

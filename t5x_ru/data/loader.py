@@ -4,8 +4,9 @@ import contextlib
 import functools
 import math
 import os
+import signal
 from collections.abc import Callable, Generator, Iterator
-from multiprocessing import spawn
+from multiprocessing import resource_tracker, spawn
 from typing import Any
 from unittest import mock
 
@@ -53,7 +54,7 @@ def prefetched_batches(
 
     `workers` are processes that take the steps in turn. With none, a thread of this one makes them all.
     """
-    if stream.is_remote and jax.process_count() > 1:
+    if jax.process_count() > 1 and any(hosts.gather(stream.is_remote)):
         with contextlib.closing(_exchanged(stream, steps, batch_of, shapes, features, prepare)) as batches:
             yield batches
         return
@@ -142,10 +143,18 @@ def _prefetched(
             dataset = grain.experimental.WithOptionsIterDataset(
                 dataset, grain.experimental.DatasetOptions(min_shm_size=1 << 62)
             )
-        batches = iter(
-            grain.experimental.ThreadPrefetchIterDataset(dataset.map(place), prefetch_buffer_size=4)
-        )
-        yield from stack.enter_context(contextlib.closing(batches))
+            resource_tracker.ensure_running()  # starting it would unblock the signals
+        # Threads and workers inherit the mask, so no signal ends a worker before it can ignore them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            batches: Any = iter(
+                grain.experimental.ThreadPrefetchIterDataset(dataset.map(place), prefetch_buffer_size=4)
+            )
+            stack.callback(batches.close)
+            batches.start_prefetch()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield from batches
 
 
 def _without_main(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Int, UInt32, UInt64
 
 from t5x_ru.data import minhash
 from t5x_ru.data.corpus_index import CorpusIndex
@@ -71,7 +71,7 @@ def closest_first(pairs: list[Pair]) -> list[Pair]:
 
 
 def _agreeing(
-    keys: UInt32[np.ndarray, "rows"], rows: Int[np.ndarray, "rows"], size: int
+    keys: UInt64[np.ndarray, "rows"], rows: Int[np.ndarray, "rows"], size: int
 ) -> Int[np.ndarray, "pairs"]:
     """Returns the pairs of rows with the same key, each as first * size + second."""
     order = np.argsort(keys, kind="stable")

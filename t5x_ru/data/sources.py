@@ -244,11 +244,16 @@ class Source:
     def row_files(self) -> list[RowFile]:
         """Lists the parts that can be read each on its own, split by split."""
         self._require_text()
+
+        def groups(paths: list[Path]) -> list[list[Path]]:
+            """Documents stay together, as an unreadable one is an error only if all of them are."""
+            return _gather_small(paths) if all(is_table(path, self.layout) for path in paths) else [paths]
+
         if not self.task:
             return [
                 RowFile(split, functools.partial(read_rows, group, self.layout))
                 for split, paths in self._splits().items()
-                for group in _gather_small(paths[: self.max_shards])
+                for group in groups(paths[: self.max_shards])
             ]
 
         def rows(split: str, number: int) -> Iterator[Row]:

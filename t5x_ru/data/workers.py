@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -63,6 +64,13 @@ class BeamWorkers:
         except ImportError:
             raise UserError('--beam takes Apache Beam; run `pip install ".[beam]"` in the clone.') from None
         options = PipelineOptions(list(self.flags), pickle_library="cloudpickle")
+        try:
+            with contextlib.redirect_stderr(usage := io.StringIO()):
+                options.get_all_options()
+        except SystemExit:
+            raise UserError(
+                f"Beam refuses --beam: {usage.getvalue().rpartition('error: ')[2].strip()}."
+            ) from None
         # Beam's own default would download and run a program.
         if (standard := options.view_as(StandardOptions)).runner in (None, "DirectRunner"):
             standard.runner = "FnApiRunner"

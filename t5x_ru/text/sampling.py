@@ -5,6 +5,8 @@ import logging
 import random
 from collections.abc import Iterable
 
+from t5x_ru.errors import UserError
+
 log = logging.getLogger(__name__)
 
 SAMPLE_CHARACTERS = 50_000_000  # SentencePiece's trainer takes about 40 bytes for each
@@ -25,6 +27,8 @@ def sample_texts(texts: Iterable[str], characters: int) -> list[str]:
             while size > characters:
                 least, _, dropped = heapq.heappop(kept)
                 size -= max(len(dropped), _LEAST_COST)
+    if least >= 0 and not kept:
+        raise UserError(f"No text fits a sample of {characters:,} characters; raise --characters.")
     if least >= 0:
         log.info("The vocabulary is learnt from %s of the %s characters.", f"{size:,}", f"{seen:,}")
     return [text for _, _, text in sorted(kept, key=lambda one: one[1])]

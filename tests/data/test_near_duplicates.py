@@ -184,12 +184,20 @@ def test_short_and_foreign_rows_are_flagged_and_dropped_only_on_request(cli, tab
         "short_text": [("test", 0), ("train", 61)],
         "other_language": [("train", 0)],
     }
-    assert (
-        "1 rows are in another language than ru"
-        in cli(*arguments, "--drop-flagged", "--out", tmp_path / "clean").out
-    )
+    assert "another language than ru: 1" in cli(*arguments, "--drop-flagged", "--out", tmp_path / "clean").out
     assert [tiny.read_lines(tmp_path / f"clean/{split}.jsonl") for split in ("train", "test")] == [
         russian,
         [short | {"text": "Снег"}],
     ]
-    assert "60 rows are in another language than en" in cli(*arguments, "--language", "en").out
+    assert "another language than en: 60" in cli(*arguments, "--language", "en").out
+
+
+def test_texts_are_compared_without_their_boilerplate(cli, table, tmp_path):
+    table(
+        [{"text": f"{article(seed, 40)}\n{article('footer', 200)}"} for seed in range(6)], "data/train.jsonl"
+    )
+    table([{"text": article(0, 40)}], "data/test.jsonl")
+    cli("data", "dedup", "--data", tmp_path / "data", "--boilerplate", 5, "--out", tmp_path / "clean")
+    assert tiny.read_lines(tmp_path / "clean/train.jsonl") == [
+        {"text": article(seed, 40)} for seed in range(1, 6)
+    ]
